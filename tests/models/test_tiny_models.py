@@ -207,7 +207,7 @@ def test_missing_and_damaged_files_are_named(folder, monkeypatch):
     with pytest.raises(NotADirectoryError, match="name the folder"):
         ml.models.load(weights)
     weights.write_bytes(weights.read_bytes()[:-9])
-    with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
+    with pytest.raises(ValueError, match=r"cannot read .*model\.safetensors"):
         ml.models.load(folder)
     weights.unlink()
     with pytest.raises(FileNotFoundError, match=r"has no model\.safetensors"):

@@ -1,7 +1,7 @@
 """BERT, with the tensor names and shapes of its Hugging Face checkpoints."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -30,18 +30,10 @@ _FIXED_CONFIG: dict[str, tuple[Any, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class BERT:
+@dataclass(frozen=True, kw_only=True)
+class BERT(_layers.Sizes):
     """An encoder with a pooler and a masked-language head. It holds sizes, not weights. No dropout."""
 
-    vocabulary: int
-    context: int
-    width: int
-    layers: int
-    heads: int
-    _: KW_ONLY
-    hidden: int | None = None
-    """The feed-forward width. None means four times `width`."""
     segments: int = 2
     epsilon: float = 1e-12
     compute_dtype: Any = "float32"
@@ -50,9 +42,6 @@ class BERT:
     """Recompute each block's activations in the backward pass."""
     pooler: bool = True
     language_head: bool = True
-
-    def __post_init__(self) -> None:
-        _layers.check_sizes(self)
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **options: Any) -> "BERT":

@@ -1,7 +1,7 @@
 """GPT-2, with the tensor names and shapes of its Hugging Face checkpoints."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -37,18 +37,10 @@ _FIXED_CONFIG: dict[str, tuple[Any, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class GPT2:
+@dataclass(frozen=True, kw_only=True)
+class GPT2(_layers.Sizes):
     """A decoder whose output head is tied to its embedding. It holds sizes, not weights. No dropout."""
 
-    vocabulary: int
-    context: int
-    width: int
-    layers: int
-    heads: int
-    _: KW_ONLY
-    hidden: int | None = None
-    """The feed-forward width. None means four times `width`."""
     epsilon: float = 1e-5
     compute_dtype: Any = "float32"
     """What the float32 weights are cast to, once, before use."""
@@ -56,9 +48,6 @@ class GPT2:
     """Hold all blocks in one set of arrays with a leading dimension of layers, and run them by `lax.scan`."""
     remat: bool = False
     """Recompute each block's activations in the backward pass."""
-
-    def __post_init__(self) -> None:
-        _layers.check_sizes(self)
 
     @classmethod
     def named(cls, name: str, **options: Any) -> "GPT2":

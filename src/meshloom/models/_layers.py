@@ -1,6 +1,7 @@
 """What GPT-2 and BERT have in common."""
 
 from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import jax
@@ -10,13 +11,24 @@ import numpy as np
 Params = dict[str, Any]
 
 
-def check_sizes(model: Any) -> None:
-    for name in ("vocabulary", "context", "width", "layers", "heads"):
-        size = getattr(model, name)
-        if not isinstance(size, int | np.integer) or size < 1:
-            raise ValueError(f"{name} must be a positive integer, not {size!r}")
-    if model.width % model.heads:
-        raise ValueError(f"a width of {model.width} does not divide into {model.heads} heads")
+@dataclass(frozen=True)
+class Sizes:
+    vocabulary: int
+    context: int
+    width: int
+    layers: int
+    heads: int
+    _: KW_ONLY
+    hidden: int | None = None
+    """The feed-forward width. None means four times `width`."""
+
+    def __post_init__(self) -> None:
+        for name in ("vocabulary", "context", "width", "layers", "heads"):
+            size = getattr(self, name)
+            if not isinstance(size, int | np.integer) or size < 1:
+                raise ValueError(f"{name} must be a positive integer, not {size!r}")
+        if self.width % self.heads:
+            raise ValueError(f"a width of {self.width} does not divide into {self.heads} heads")
 
 
 def read_config(

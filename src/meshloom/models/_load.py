@@ -3,14 +3,13 @@
 import json
 import os
 import re
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
+from meshloom._checkpoint import safetensors_files
 from meshloom._placement.paths import flatten_with_paths
 from meshloom.models._bert import BERT
 from meshloom.models._gpt2 import GPT2
@@ -30,62 +29,50 @@ def load(source: str | os.PathLike[str], **options: Any) -> tuple[Any, Params]:
     kind = config.get("model_type")
     if kind not in ("gpt2", "bert"):
         raise ValueError(f"{source} has the model_type {kind!r}; only 'gpt2' and 'bert' can be loaded")
-    with ExitStack() as stack:
-        tensors = _Tensors(fetch(source, _INDEX, "model*.safetensors"), stack)
-        model: GPT2 | BERT
-        if kind == "gpt2":
-            model = GPT2.from_config(config, **options)
-        else:
-            parts = {"pooler": "pooler.dense.bias", "language_head": "cls.predictions.transform.dense.bias"}
-            present = {part: name in tensors.homes for part, name in parts.items()}
-            model = BERT.from_config(config, **present | options)
+    tensors = _Tensors(fetch(source, _INDEX, "model*.safetensors"))
+    model: GPT2 | BERT
+    if kind == "gpt2":
+        model = GPT2.from_config(config, **options)
+    else:
+        parts = {"pooler": "pooler.dense.bias", "language_head": "cls.predictions.transform.dense.bias"}
+        present = {part: name in tensors.by_name for part, name in parts.items()}
+        model = BERT.from_config(config, **present | options)
 
-        def read(path: str, shape: tuple[int, ...]) -> np.ndarray:
-            name = _short_name(path.replace("/", "."))
-            if getattr(model, "stacked", False) and name.startswith("h."):
-                return np.stack([tensors.read(f"h.{n}.{name[2:]}", shape[1:]) for n in range(shape[0])])
-            return tensors.read(name, shape)
+    def read(path: str, shape: tuple[int, ...]) -> np.ndarray:
+        name = _short_name(path.replace("/", "."))
+        if getattr(model, "stacked", False) and name.startswith("h."):
+            return np.stack([tensors.read(f"h.{n}.{name[2:]}", shape[1:]) for n in range(shape[0])])
+        return tensors.read(name, shape)
 
-        paths, leaves, structure = flatten_with_paths(jax.eval_shape(lambda: model.init(jax.random.key(0))))
-        tensors.check_depth(model.layers)
-        arrays = [read(path, leaf.shape) for path, leaf in zip(paths, leaves, strict=True)]
+    paths, leaves, structure = flatten_with_paths(jax.eval_shape(lambda: model.init(jax.random.key(0))))
+    tensors.check_depth(model.layers)
+    arrays = [read(path, leaf.shape) for path, leaf in zip(paths, leaves, strict=True)]
     return model, jax.tree.unflatten(structure, arrays)
 
 
 class _Tensors:
     """The tensors in a folder's safetensors files, by short name."""
 
-    def __init__(self, folder: Path, stack: ExitStack) -> None:
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.homes: dict[str, tuple[Any, str]] = {}
-        if (folder / _WEIGHTS).exists():
-            files = [_WEIGHTS]
-        elif (folder / _INDEX).exists():
-            files = sorted(set(_read_json(folder / _INDEX).get("weight_map", {}).values()))
-        else:
+        file = next((folder / name for name in (_WEIGHTS, _INDEX) if (folder / name).exists()), None)
+        if file is None:
             raise FileNotFoundError(f"{folder} has no {_WEIGHTS}; save the model in the safetensors format")
-        for name in files:
-            try:
-                file = stack.enter_context(safe_open(folder / name, framework="numpy"))
-            except SafetensorError as error:
-                raise ValueError(f"{folder / name} is damaged ({error}); fetch or export it again") from None
-            stored_names = file.keys()
-            self.homes |= {_short_name(stored): (file, stored) for stored in stored_names}
+        self.by_name = {_short_name(name): tensor for name, tensor in safetensors_files.read(file).items()}
 
     def check_depth(self, layers: int) -> None:
-        if any(name.startswith((f"h.{layers}.", f"encoder.layer.{layers}.")) for name in self.homes):
+        if any(name.startswith((f"h.{layers}.", f"encoder.layer.{layers}.")) for name in self.by_name):
             raise ValueError(f"{self.folder} holds more than the {layers} layers that config.json gives")
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if name not in self.homes:
+        if name not in self.by_name:
             raise ValueError(f"{self.folder} lacks the tensor {name}, which config.json calls for")
-        file, stored = self.homes[name]
-        tensor = file.get_tensor(stored)
+        tensor = self.by_name[name]
         if tensor.shape != shape:
-            raise ValueError(f"{stored} in {self.folder} is {tensor.shape}, but config.json calls for {shape}")
+            raise ValueError(f"{name} in {self.folder} is {tensor.shape}, but config.json calls for {shape}")
         if not jax.dtypes.issubdtype(tensor.dtype, np.floating):
-            raise ValueError(f"{stored} in {self.folder} is {tensor.dtype}; quantized weights cannot be loaded")
-        return np.asarray(tensor, np.float32)
+            raise ValueError(f"{name} in {self.folder} is {tensor.dtype}; quantized weights cannot be loaded")
+        return np.asarray(tensor.load(), np.float32)
 
 
 def _short_name(name: str) -> str:
