@@ -78,6 +78,8 @@ def main(folder, phase):
         seen["evaluated"] = loop.evaluate(lambda state, ids, mask: ids, stream()).tolist()
         seen["short stream"] = outcome([np.arange(4)] * (3 - rank), mesh)
         seen["other stream"] = outcome([np.arange(4), np.arange(2 + rank)], mesh)
+        seen["other keys"] = outcome([{"xy"[rank]: np.arange(4)}], mesh)
+        seen["other number"] = outcome([(np.arange(4), [0.5, np.float32(0.5)][rank])], mesh)
         seen["short shard"] = outcome(lambda index, count: [np.arange(4)] * (2 + index), mesh, uneven="stop")
         seen["failure"] = outcome(failing(rank), mesh)
         for name, axes in (("even", "data:4"), ("rows travel", "model:2,data:2")):

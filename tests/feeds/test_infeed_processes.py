@@ -54,6 +54,8 @@ def test_all_stop_together(jobs):
         batches, error = rank["other stream"]
         assert batches == 1
         assert "(int32[2]) on rank 0 but (int32[3]) on rank 1" in error
+        assert "(x: int32[4]) on rank 0 but (y: int32[4]) on rank 1" in rank["other keys"][1]
+        assert "1: Python float32) on rank 0 but (0: int32[4], 1: float32[]) on rank 1" in rank["other number"][1]
 
 
 def test_an_exception_reaches_every_process(jobs):

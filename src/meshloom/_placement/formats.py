@@ -118,6 +118,14 @@ class Format:
     def total_bytes(self) -> int:
         return math.prod(self.bits.shape) * self.bits.dtype.itemsize
 
+    def is_buffer(self, value: Any) -> bool:
+        """Whether `value` can serve as its own buffer, with no copy."""
+        return (
+            isinstance(value, jax.Array)
+            and (value.shape, value.dtype) == (self.stored.shape, self.stored.dtype)
+            and value.sharding.is_equivalent_to(self.sharding, value.ndim)
+        )
+
     def pack(self, value: Any) -> jax.Array:
         """Traced: a value as its buffer."""
         bits = jax.random.key_data(value) if is_key(self.dtype) else jnp.asarray(value, self.dtype)

@@ -35,20 +35,17 @@ class Batch:
                 path = flatten_with_paths(tree)[0][len(leaves)]
                 raise ValueError(f"Batch leaf {path or '(the batch)'!r} {error}") from None
         kinds = tuple(
-            leaf._format if isinstance(leaf, Placed) else (leaf.shape, leaf.dtype, type(old) in (int, float))
+            leaf._format if isinstance(leaf, Placed) else (leaf.shape, leaf.dtype, _is_weak(old))
             for old, leaf in zip(given, leaves, strict=True)
         )
         return cls(structure, leaves, (structure, kinds))
 
     def abstract(self) -> Any:
-        weak = [isinstance(kind, tuple) and kind[2] for kind in self.signature[1]]  # type: ignore[index]
-        return self.structure.unflatten(
-            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=flag)
-            for leaf, flag in zip(self.leaves, weak, strict=True)
-        )
+        return _abstract(self.signature)
 
     def describe(self) -> str:
-        return ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in self.leaves) or "no batch"
+        """The same text on processes whose batches have the same paths, shapes and types."""
+        return _describe(self.signature)
 
     def formats(self, mesh: Mesh, axis: str, layouts: Any) -> list[Format]:
         """How each leaf is split: as `layouts` says, or else on its first dimension."""
@@ -81,11 +78,30 @@ class Batch:
 _READY = (Placed, jax.Array, jax.ShapeDtypeStruct)
 
 
+def _is_weak(leaf: Any) -> bool:
+    """Whether it is a scalar that takes the dtype of what it meets, as a Python number does."""
+    return type(leaf) in (int, float, complex) or (getattr(leaf, "weak_type", False) and not leaf.shape)
+
+
+def _abstract(signature: Any) -> Any:
+    structure, kinds = signature
+    triples = ((kind.shape, kind.dtype, False) if isinstance(kind, Format) else kind for kind in kinds)
+    return structure.unflatten(jax.ShapeDtypeStruct(shape, dtype, weak_type=weak) for shape, dtype, weak in triples)
+
+
+@lru_cache(maxsize=64)
+def _describe(signature: Hashable) -> str:
+    # Paths stand for the structure, whose own text may hold an address in this process.
+    paths, leaves, _ = flatten_with_paths(_abstract(signature))
+    kinds = (f"Python {leaf.dtype}" if leaf.weak_type else f"{leaf.dtype}{list(leaf.shape)}" for leaf in leaves)
+    return ", ".join(f"{path}: {kind}" if path else kind for path, kind in zip(paths, kinds, strict=True)) or "no batch"
+
+
 def place(leaf: Any, format: Format) -> jax.Array:
     """The leaf's buffer in `format`, with no copy if it is there already."""
     if isinstance(leaf, Placed):
         return leaf._buffer if leaf._format == format else format.put(leaf._format.get(leaf._buffer))
-    return leaf if _is_in(leaf, format) else format.put(leaf)
+    return leaf if format.is_buffer(leaf) else format.put(leaf)
 
 
 def stacked_format(format: Format, capacity: int) -> Format:
@@ -102,14 +118,6 @@ def stack(leaves: Sequence[Any], format: Format, stacked: Format) -> jax.Array:
         return stacked.put(host)
     buffers = [place(leaf, format) for leaf in leaves]
     return _stacker(stacked)(buffers + buffers[-1:] * (stacked.shape[0] - len(buffers)))
-
-
-def _is_in(leaf: Any, format: Format) -> bool:
-    return (
-        isinstance(leaf, jax.Array)
-        and (leaf.shape, leaf.dtype) == (format.stored.shape, format.stored.dtype)
-        and leaf.sharding.is_equivalent_to(format.sharding, leaf.ndim)
-    )
 
 
 @lru_cache(maxsize=64)

@@ -1,12 +1,13 @@
 """Cut a stream of batches into chunks that every process agrees on."""
 
 import time
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import repeat
 from typing import Any
 
 from meshloom import _hosts
+from meshloom._placement.counts import checked_count
+from meshloom._runtime.agreement import all_go_on, check_no_failure
 from meshloom._runtime.batches import Batch
 
 # Chunks are sized to last about this long, which bounds the wait for Ctrl-C.
@@ -30,14 +31,12 @@ class Chunks:
 
     def __init__(self, batches: Iterable[Any] | None, steps: int | None, pace: Pace, *, shared: bool) -> None:
         """`shared` says whether other processes run the same steps."""
-        if steps is not None and (not hasattr(steps, "__index__") or steps < 0):
-            raise ValueError(f"steps must be a whole number of at least 0, not {steps!r}.")
         if batches is None and steps is None:
             raise ValueError("run(None) would never end. Give steps=, or an iterable of batches.")
         if isinstance(batches, Mapping | str):
             raise ValueError("run takes an iterable of batches. For one batch, call loop.step(batch).")
         self._stream: Iterator[Any] = repeat(None) if batches is None else iter(batches)
-        self._left = float("inf") if steps is None else steps
+        self._left = float("inf") if steps is None else checked_count("steps", steps, least=0)
         self._pace, self._shared = pace, shared
         self._waiting: list[Batch] = []
         self._ended = False
@@ -92,28 +91,14 @@ class Chunks:
             *_hosts.exchange("step", [count, shape, failure, self._pace.wished]), strict=True
         )
         self._pace.agreed = min(wishes)
-        for rank, text in enumerate(failures):
-            if text and self._failure is None:
-                raise RuntimeError(f"The data of rank {rank} failed with {text}.")
-        if not min(counts) and max(counts) and not any(failures):
-            message = f"The data of rank {counts.index(0)} ended before that of the others; all stop here."
-            warnings.warn(message, stacklevel=4)
-        elif min(counts):
-            _check_same_shapes(shapes)
-        return min(counts)
-
-
-def _check_same_shapes(shapes: Iterable[str]) -> None:
-    first, *others = shapes
-    for rank, shape in enumerate(others, 1):
-        if shape != first:
-            raise ValueError(
-                f"The batch is ({first}) on rank 0 but ({shape}) on rank {rank}. Every process must pass the same "
-                "global batch; for each to read only its own share, use ml.Infeed."
-            )
+        if self._failure is None:
+            check_no_failure(failures)
+        return min(counts) if not any(failures) and all_go_on(shapes, stacklevel=4) else 0
 
 
 def agree_on_step(batch: Batch) -> None:
     """The exchange of a single step, in the form that `Chunks` uses."""
-    replies = _hosts.exchange("step", [1, batch.describe(), None, 1])
-    _check_same_shapes(shape or "no batch" for _, shape, _, _ in replies)
+    _, shapes, failures, _ = zip(*_hosts.exchange("step", [1, batch.describe(), None, 1]), strict=True)
+    check_no_failure(failures)
+    if not all_go_on(shapes, stacklevel=3):
+        raise ValueError("Another process has no batch for this step. Every process must run the same steps.")

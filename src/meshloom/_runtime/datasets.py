@@ -15,10 +15,13 @@ from meshloom import _hosts
 from meshloom._placement.formats import Format, Placed, from_bits
 from meshloom._placement.mesh import Mesh
 from meshloom._placement.paths import flatten_with_paths
+from meshloom._runtime.agreement import all_go_on
 from meshloom._runtime.batches import Batch
 from meshloom._runtime.rows import BatchFormats, Rows, as_placed, host_bits, with_rows
 
 END: Any = object()
+# From `settle`, the frame that asked the infeed for a batch.
+_CALLER = 5
 
 
 @dataclass(frozen=True)
@@ -76,17 +79,7 @@ class Stream:
             yield Reading(None, cursor.seen)
 
     def settle(self, reading: Reading, shapes: list[str | None]) -> Any:
-        if None in shapes:
-            if any(shapes):
-                _warn(f"The data of rank {shapes.index(None)} ended before that of the others; all stop here.")
-            return END
-        for rank, shape in enumerate(shapes):
-            if shape != shapes[0]:
-                raise ValueError(
-                    f"The batch is ({shapes[0]}) on rank 0 but ({shape}) on rank {rank}. A stream must be "
-                    "the same on all. For each process to read its own, give a function of (index, count)."
-                )
-        return reading.batch
+        return reading.batch if all_go_on(shapes, stacklevel=_CALLER) else END
 
 
 @dataclass(frozen=True)
@@ -155,7 +148,8 @@ class Shards:
         _check_alike(shards)
         even = len(set(counts)) == 1
         if not even and self._stop_when_uneven:
-            _warn(f"The shards' next batches have {[count or 0 for count in counts]} rows; all stop here.")
+            message = f"The shards' next batches have {[count or 0 for count in counts]} rows; all stop here."
+            warnings.warn(message, stacklevel=_CALLER)
             return END
         if len(reports) == 1 or (even and all(report["placed"] for report in reports)):
             return reading.batch
@@ -253,7 +247,3 @@ def _check_alike(shards: list[list[Any]]) -> None:
                     f"{name} has no rows to join, and its value in shard {index} is not that in shard "
                     f"{first}. Make it the same in all shards, or give it a value for each row."
                 )
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=5)

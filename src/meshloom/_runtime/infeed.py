@@ -11,6 +11,7 @@ from meshloom import _hosts
 from meshloom._placement.counts import checked_count
 from meshloom._placement.formats import Placed
 from meshloom._placement.mesh import Mesh
+from meshloom._runtime.agreement import check_no_failure
 from meshloom._runtime.datasets import END, Reading, Shards, Stream, check_batches, is_iterable, ranks_along
 from meshloom._runtime.prefetch import Prefetcher
 from meshloom._runtime.rows import BatchFormats
@@ -135,9 +136,7 @@ class Infeed:
         reports, seen, failures = zip(*everyone, strict=True)
         if isinstance(reading, BaseException):
             raise reading
-        for rank, failure in enumerate(failures):
-            if failure:
-                raise RuntimeError(f"The data of rank {rank} failed with {failure}.")
+        check_no_failure(failures)
         if max(seen) < self._consumed:
             raise ValueError(
                 f"The position is {self._consumed} batches in, but the dataset has only {max(seen)}. "

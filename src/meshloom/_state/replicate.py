@@ -75,7 +75,8 @@ class Program:
         if formats not in self.compiled:
             with _hosts.compiling():
                 self.compiled[formats] = self._compile(formats)
-        arguments = list(map(_argument, arrays, self.argument_formats))
+        # Arguments are not donated, so one that is already in place needs no copy.
+        arguments = [x if f.is_buffer(x) else place(x, f) for x, f in zip(arrays, self.argument_formats, strict=True)]
         for cell, format in zip(self.cells, formats, strict=True):
             cell.request(format)
         create(self.cells)
@@ -115,10 +116,3 @@ class Program:
         stored = [format.stored for format in formats]
         program = jax.jit(run, donate_argnums=() if self.may_fail else 0, out_shardings=shardings)
         return program.lower(stored[:count], stored[count:], [f.stored for f in self.argument_formats]).compile()
-
-
-def _argument(array: Any, format: Format) -> jax.Array:
-    # Arguments are not donated, so one that is already in place needs no copy.
-    stored = format.stored
-    fits = isinstance(array, jax.Array) and (array.shape, array.dtype) == (stored.shape, stored.dtype)
-    return array if fits and array.sharding == format.sharding else place(array, format)
