@@ -111,13 +111,24 @@ def test_a_python_number_may_be_used_as_an_array():
     assert loop.step() == 1.5
 
 
-def test_a_weak_scalar_does_not_widen_the_state():
-    def step(state, _):
-        return {"w": state["w"] - state["rate"] * state["w"], "rate": state["rate"] / 2}, None
+@pytest.mark.parametrize("rate", [lambda: 0.5, lambda: jnp.sqrt(0.25)], ids=["number", "array"])
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_weak_scalar_does_not_widen_the_state(rate, lazy):
+    def step(state, scale):
+        return {"w": state["w"] - scale * state["rate"] * state["w"], "rate": state["rate"] / 2}, None
 
-    loop = ml.Loop(step, {"w": jnp.ones(8, jnp.bfloat16), "rate": 0.5}, mesh=ml.Mesh("data:2"))
-    loop.run(None, steps=2)
+    def state():
+        return {"w": jnp.ones(8, jnp.bfloat16), "rate": rate()}
+
+    loop = ml.Loop(step, state if lazy else state(), mesh=ml.Mesh("data:2"))
+    loop.run([2 * rate()] * 2)
     assert (loop.state["w"][0], loop.state["rate"]) == (0.375, 0.125)
+
+
+def test_a_changed_container_is_named():
+    loop = ml.Loop(lambda s, _: ({"a": {"b": tuple(s["a"]["b"])}}, None), {"a": {"b": [np.ones(2)]}})
+    with pytest.raises(ValueError, match=r"returns <class 'tuple'> for <class 'list'> at 'a/b'"):
+        loop.step()
 
 
 def test_a_variable_returned_elsewhere_keeps_its_old_value():

@@ -48,6 +48,19 @@ def plan():
     return ml.plan(step, make_state(), BATCH, compiles=2)
 
 
+@pytest.mark.parametrize("rate", [lambda: 0.5, lambda: jnp.asarray(0.5)], ids=["number", "array"])
+def test_weak_scalars_stay_weak(rate):
+    def decay(state, scale):
+        return {"w": state["w"] * state["rate"] * scale, "rate": state["rate"] / 2}, None
+
+    assert ml.plan(decay, {"w": jnp.ones(8, jnp.bfloat16), "rate": rate()}, 2.0, mesh="data:1").best.fits
+
+
+def test_a_path_is_not_a_plan():
+    with pytest.raises(TypeError, match=r"Plan\.load"):
+        ml.Loop(step, make_state, plan="plan.json")
+
+
 def test_candidates_are_ranked_and_include_plain_data_parallelism(plan):
     seconds = [candidate.estimated_step_seconds for candidate in plan.candidates]
     assert seconds == sorted(seconds) and seconds[0] > 0

@@ -61,6 +61,13 @@ def resolve_layouts(
     return [None if spec is None else NamedSharding(mesh.jax_mesh, to_partition_spec(spec)) for spec in found]
 
 
+def batch_axis_of(layouts: Any) -> str:
+    """The axis of a rule for "batch", or else "data"."""
+    rules = dict(parse_pairs(layouts, _RULES_EXAMPLE)) if isinstance(layouts, str) else layouts
+    ruled = rules.get("batch") if isinstance(rules, Mapping) else None
+    return ruled if isinstance(ruled, str) else "data"
+
+
 def matches(pattern: str, path: str) -> bool:
     """Whether `pattern` matches the end of `path`, from the start of a key. `*` matches anything."""
     first, *others = (pattern if pattern.startswith(("/", "*")) else f"/{pattern}").split("*")

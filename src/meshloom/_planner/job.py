@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
+import numpy as np
+from jax import lax
 
 from meshloom._compiler import jaxprs
 from meshloom._compiler.batch_flow import BatchFlow, follow_batch
@@ -49,7 +51,11 @@ class Job:
         paths, self._leaves, contents, self._structure = read_state(state)
         self._cells = [x._cell for x in self._leaves if is_live(x)]
         self._shapes = {
-            i: jax.ShapeDtypeStruct(value.shape, jax.dtypes.canonicalize_dtype(value.dtype, True))
+            i: jax.ShapeDtypeStruct(
+                value.shape,
+                jax.dtypes.canonicalize_dtype(value.dtype, True),
+                weak_type=getattr(value, "weak_type", False),
+            )
             for i, value in enumerate(contents)
             if is_array(value) and not isinstance(value, Variable)
         }
@@ -63,7 +69,7 @@ class Job:
         for i, path in enumerate(paths):
             # A Python number that the step changes would be put on a device.
             if path in held and type(self._leaves[i]) in NUMBERS:
-                self._shapes[i] = jax.ShapeDtypeStruct((), held[path].dtype)
+                self._shapes[i] = jax.ShapeDtypeStruct((), held[path].dtype, weak_type=True)
 
         self.graph = jaxprs.read(traced.jaxpr)
         self.leaves = dict(zip(held, self.graph.inputs, strict=False))
@@ -99,7 +105,16 @@ class Job:
         def stand_in(index: int, leaf: Any) -> Any:
             if index not in self._shapes:
                 return leaf
-            array = zeros(self._shapes[index].shape, self._shapes[index].dtype)
+            array = _zeros_like(self._shapes[index])
             return leaf._with_leaf(array) if isinstance(leaf, Variable) else array
 
         return self._structure.unflatten(stand_in(*pair) for pair in enumerate(self._leaves))
+
+
+def _zeros_like(like: jax.ShapeDtypeStruct) -> jax.Array:
+    if like.weak_type and not like.shape:
+        # Only a Python number gives a weak type, and the reshape keeps it off the devices.
+        weak = lax.full((1,), np.zeros((), like.dtype).item()).reshape(())
+        if weak.dtype == like.dtype:
+            return weak
+    return zeros(like.shape, like.dtype)

@@ -7,6 +7,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom._placement.axes import parse_pairs
 from meshloom._placement.layout import Layout
+from meshloom._placement.rules import batch_axis_of
 
 
 def plain(rules: Any) -> Any:
@@ -25,11 +26,8 @@ def plain(rules: Any) -> Any:
 
 def axes_of(layouts: Any) -> tuple[str, list[str]]:
     """The batch axis, and the other axes that plain layouts name."""
-    pairs = parse_pairs(layouts, "Rules look like 'heads:model'.") if isinstance(layouts, str) else None
-    rules = dict(pairs) if pairs else layouts
-    ruled = rules.get("batch") if isinstance(rules, Mapping) else None
-    batch = ruled if isinstance(ruled, str) else "data"
-    named = [axis for _, axis in pairs] if pairs else _names(layouts)
+    batch = batch_axis_of(layouts)
+    named = [axis for _, axis in parse_pairs(layouts, "")] if isinstance(layouts, str) else _names(layouts)
     return batch, [axis for axis in dict.fromkeys(named) if axis != batch]
 
 

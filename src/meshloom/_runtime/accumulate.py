@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from meshloom._placement.counts import checked_count
 from meshloom._placement.formats import is_key
 from meshloom._placement.paths import flatten_with_paths
 
@@ -41,11 +42,10 @@ def accumulate(loss_fn: Callable[[Any, Any], Any], params: Any, batch: Any, *, m
     valid tokens. Microbatch `i` has the rows `i, i + microbatches, ...`, so no row changes device. Every
     microbatch sees the batch's scalars, and its own fold of a scalar PRNG key.
     """
+    microbatches = checked_count("microbatches", microbatches)
     if (override := _override.get()) is not None:
         override.asked, microbatches = microbatches, override.microbatches or microbatches
     paths, leaves, structure = flatten_with_paths(batch)
-    if not isinstance(microbatches, int) or microbatches < 1:
-        raise ValueError(f"microbatches must be a whole number of at least 1, not {microbatches!r}.")
     lengths = {path: leaf.shape[0] for path, leaf in zip(paths, leaves, strict=True) if getattr(leaf, "shape", ())}
     if len(set(lengths.values())) > 1:
         raise ValueError(

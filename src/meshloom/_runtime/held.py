@@ -13,6 +13,7 @@ from meshloom._compiler.collectives import Replicas
 from meshloom._compiler.levels import is_traced
 from meshloom._placement.formats import Format, Placed, narrowed
 from meshloom._placement.mesh import Mesh
+from meshloom._placement.paths import flatten_with_paths
 from meshloom._placement.rules import resolve_layouts
 from meshloom._runtime.sources import Promised, flatten_state, read_state
 from meshloom._runtime.storage import Storage, choose_storage
@@ -168,9 +169,9 @@ class HeldState:
         """Take the state that the step returned."""
         paths, values, structure = flatten_state(state)
         if structure != self._structure:
-            raise ValueError(
-                f"{_difference([leaf.path for leaf in self._leaves], paths, self._structure, structure)} {_SAME_STATE}"
-            )
+            change = _changed_paths([leaf.path for leaf in self._leaves], paths)
+            change = change or _changed_node(self.read(scope), state)
+            raise ValueError(f"The step changes the structure of the state: it {change}. {_SAME_STATE}")
         changing: dict[int, Any] = {}
         written: dict[Cell, tuple[str, Any]] = {}
         for i, (leaf, value) in enumerate(zip(self._leaves, values, strict=True)):
@@ -201,7 +202,7 @@ class HeldState:
             raise NumbersChange(changing)
         # Only now, since a variable returned at another path must be read as the step left it.
         for cell, (path, value) in written.items():
-            scope.write(cell, _checked(path, value, cell.format))
+            scope.write(cell, _checked(path or "(the state)", value, cell.format))
 
 
 def is_array(value: Any) -> bool:
@@ -249,12 +250,23 @@ def _checked(path: str, value: Any, format: Format) -> jax.Array:
     return value
 
 
-def _difference(old: list[str], new: list[str], given: Any, returned: Any) -> str:
+def _changed_paths(old: list[str], new: list[str]) -> str:
     def some(paths: list[str], others: list[str]) -> str:
         known = set(others)
         left = [repr(path) for path in paths if path not in known]
         return ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
 
     changes = [f"{verb} {names}" for verb, names in (("drops", some(old, new)), ("adds", some(new, old))) if names]
-    detail = " and ".join(changes) or f"returns {str(returned)[:300]} for {str(given)[:300]}"
-    return f"The step changes the structure of the state: it {detail}."
+    return " and ".join(changes)
+
+
+def _changed_node(old: Any, new: Any, keys: tuple[str, ...] = ()) -> str:
+    """The first container in which two trees of different structure differ."""
+    names, old_children, old_node = flatten_with_paths(old, lambda node: node is not old)
+    _, new_children, new_node = flatten_with_paths(new, lambda node: node is not new)
+    if old_node == new_node:
+        for name, one, other in zip(names, old_children, new_children, strict=True):
+            if flatten_state(one)[2] != flatten_state(other)[2]:
+                return _changed_node(one, other, (*keys, name))
+    given, returned = (old_node, new_node) if type(old) is type(new) else (type(old), type(new))
+    return f"returns {str(returned)[:300]} for {str(given)[:300]} at {'/'.join(keys) or '(the state)'!r}"

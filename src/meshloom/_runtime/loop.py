@@ -14,9 +14,9 @@ from meshloom import _hosts
 from meshloom._checkpoint.read import restore_into
 from meshloom._compiler.collectives import Replicas
 from meshloom._compiler.hlo import find_collectives
-from meshloom._placement.axes import parse_pairs
 from meshloom._placement.formats import spans_hosts
 from meshloom._placement.mesh import Mesh, tracing_for
+from meshloom._placement.rules import batch_axis_of
 from meshloom._runtime.accumulate import Override, overriding
 from meshloom._runtime.batches import Batch
 from meshloom._runtime.chunks import Chunks, Pace, agree_on_step
@@ -65,6 +65,8 @@ class Loop:
         if plan is not None:
             if (mesh, layouts, dims, update) != (None, None, None, "sharded"):
                 raise ValueError("A plan sets mesh, layouts, dims and update. Give either the plan or those.")
+            if not hasattr(plan, "_loop_options"):
+                raise TypeError(f"plan= takes a meshloom.Plan, such as Plan.load('plan.json'), not {plan!r}.")
             chosen = plan._loop_options()
             mesh, layouts, dims, update = (chosen[key] for key in ("mesh", "layouts", "dims", "update"))
             self._override = Override(chosen["microbatches"])
@@ -269,9 +271,7 @@ class Loop:
 
 def _batch_axis(mesh: Mesh, given: str | None, layouts: Any) -> str:
     """The axis that was named, by `batch_axis=` or by a rule for "batch"; or else "data"."""
-    rules = dict(parse_pairs(layouts, "")) if isinstance(layouts, str) else layouts
-    ruled = rules.get("batch") if isinstance(rules, Mapping) else None
-    axis = given or (ruled if isinstance(ruled, str) else "data")
+    axis = given or batch_axis_of(layouts)
     if axis not in mesh.shape and (axis != "data" or (mesh.size > 1 and not layouts and "model" not in mesh.shape)):
         raise ValueError(f"The mesh {mesh} has no axis {axis!r} to split the batch over. Name one with batch_axis=.")
     return axis

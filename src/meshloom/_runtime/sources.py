@@ -21,6 +21,7 @@ class Promised:
 
     shape: tuple[int, ...]
     dtype: Any
+    weak_type: bool
     source: tuple[Initializer, int]
 
 
@@ -52,7 +53,8 @@ def read_state(state: Any) -> tuple[list[str], list[Any], list[Any], Any]:
         value = graph.outputs[index]
         # A constant would be built into the program, and so be whole on every device.
         is_data = value.constant is not None and value.shape
-        contents[i] = value.constant if is_data else Promised(value.shape, value.dtype, (initializer, index))
+        promised = Promised(value.shape, value.dtype, contents[i].weak_type, (initializer, index))
+        contents[i] = value.constant if is_data else promised
     return paths, leaves, contents, structure
 
 
