@@ -11,6 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
+from meshloom._cli.training.settings import PRECISIONS, choose
+
 _JOB_KEYS = ("step", "state", "batch", "layouts", "dims", "batch_layouts")
 _USAGE = "Give --model gpt2, or script.py:make_job, whose function returns (step, state, batch)."
 
@@ -121,8 +123,7 @@ def _gpt2(name: str, rows: int, context: int | None, precision: str) -> dict[str
 
     import meshloom as ml
 
-    if precision not in ("float32", "bfloat16"):
-        raise ValueError(f"--precision is float32 or bfloat16, not {precision!r}.")
+    precision = PRECISIONS[choose("--precision", precision, PRECISIONS)]
     model = ml.models.GPT2.named(name, stacked=True, remat=True, compute_dtype=precision)
     if context is not None and context > model.context:
         raise ValueError(f"{name} reads at most {model.context} tokens; lower --context to that.")

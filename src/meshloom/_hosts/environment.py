@@ -72,6 +72,11 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def memory_bytes() -> int:
+    """This machine's physical memory."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def gpu_count() -> int:
     """The number of NVIDIA GPUs that this process may use."""
     present = len(glob("/dev/nvidia[0-9]*"))

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from meshloom._hosts.environment import core_count
+from meshloom._hosts.environment import core_count, memory_bytes
 from meshloom._placement.topology import Topology
 
 
@@ -123,7 +123,6 @@ def _chip(devices: Sequence[Any]) -> Chip:
 
 def _share_of_host(devices: int) -> Chip:
     """The CPU devices of a process share its cores and memory, and a message between them is a copy."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    share = core_count() / devices
+    memory, share = memory_bytes(), core_count() / devices
     link = 1e9 * min(share, 1)
     return Chip(memory // devices, 60e9 * share, 8e9 * share, link, 1e-5 / min(share, 1), _ASSUMED.format("CPU"))

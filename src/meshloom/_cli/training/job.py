@@ -15,6 +15,7 @@ from meshloom._cli.training.display import Display
 from meshloom._cli.training.settings import Settings
 from meshloom._cli.training.text import read_text
 from meshloom._cli.training.tokens import ByteTokenizer, tokenizer_for
+from meshloom._hosts.environment import memory_bytes
 from meshloom._placement.text import size_text
 
 _HELD_OUT_BATCHES = 8
@@ -127,7 +128,7 @@ class Job:
         tokens = settings.batch // settings.microbatches * settings.context
         a_token = model.layers * (10 * model.width + model.heads * settings.context) + model.vocabulary
         needed = 4 * (3 * self.weights + tokens * a_token) // jax.process_count()
-        present = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        present = memory_bytes()
         if needed > present:
             raise MemoryError(
                 f"{self.weights:,} weights and {tokens:,} tokens at a time need over {size_text(needed)}, "
