@@ -1,10 +1,12 @@
 import json
 import sys
+from unittest.mock import Mock
 
 import pytest
 from commands import run_main
 
 import meshloom as ml
+from meshloom._cli import plan
 
 SCRIPT = """
 import jax, jax.numpy as jnp
@@ -31,6 +33,7 @@ if __name__ == "__main__":
 def command(monkeypatch, capsys, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(plan, "cache_compilations", Mock())
     monkeypatch.setattr(sys, "path", list(sys.path))
     return lambda arguments: run_main(monkeypatch, capsys, "plan", *arguments.split())
 
@@ -47,6 +50,12 @@ def test_the_table_says_by_how_much_nothing_fits(command):
     status, out, _ = command("job.py:as_dict --mesh data:4,model:2 --update sharded --memory 1e-7")
     assert status == 0
     assert all(text in out for text in ("1  data:4,model:2  sharded", "no, by", "Nothing fits", "float32[64, 8]"))
+
+
+@pytest.mark.parametrize(("target", "cached"), [("local", True), ("v5e:2x2", False)])
+def test_only_local_programs_are_cached(command, target, cached):
+    command(f"job.py:absent --target {target}")
+    assert plan.cache_compilations.called == cached
 
 
 def test_gpt2_is_the_124m_size(command):

@@ -11,7 +11,9 @@ from typing import Annotated, Any
 
 import typer
 
+from meshloom._cli.cache import cache_compilations
 from meshloom._cli.training.settings import PRECISIONS, choose
+from meshloom._hosts.environment import may_have_accelerator
 
 _JOB_KEYS = ("step", "state", "batch", "layouts", "dims", "batch_layouts")
 _USAGE = "Give --model gpt2, or script.py:make_job, whose function returns (step, state, batch)."
@@ -52,6 +54,9 @@ def make_plan(
         # Before a script's first use of JAX, which would load libtpu to look for chips.
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    elif not may_have_accelerator():
+        # JAX cannot load a program for absent chips, and only a CPU's is known to keep its memory figures.
+        cache_compilations()
 
     import meshloom as ml
 
