@@ -91,6 +91,7 @@ def test_results_are_fetched_a_bounded_number_of_batches_behind():
 
     class Result:
         shape = (4,)
+        dtype = np.dtype(float)
 
         def copy_to_host_async(self):
             events.append(1)

@@ -125,6 +125,18 @@ def test_a_weak_scalar_does_not_widen_the_state(rate, lazy):
     assert (loop.state["w"][0], loop.state["rate"]) == (0.375, 0.125)
 
 
+def test_evaluation_returns_keys_as_keys():
+    keys = jax.random.split(jax.random.key(0), 4)
+    result = counter().evaluate(lambda state, batch, mask: batch["key"], [{"x": np.ones(4), "key": keys}])
+    assert result.dtype == keys.dtype and (result == keys).all()
+
+
+@pytest.mark.parametrize("extra", [({"accuracy": 1.0},), (1, 2), (np.ones(2),)])
+def test_accumulate_takes_no_other_results(extra):
+    with pytest.raises(ValueError, match="count of valid tokens"):
+        ml.accumulate(lambda w, x: (w * x.sum(), *extra), jnp.ones(()), np.ones(4), microbatches=2)
+
+
 def test_a_changed_container_is_named():
     loop = ml.Loop(lambda s, _: ({"a": {"b": tuple(s["a"]["b"])}}, None), {"a": {"b": [np.ones(2)]}})
     with pytest.raises(ValueError, match=r"returns <class 'tuple'> for <class 'list'> at 'a/b'"):

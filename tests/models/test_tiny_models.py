@@ -194,6 +194,7 @@ def test_a_bert_without_its_heads_says_so(tmp_path):
         ({"vocab_size": 24}, r"wte.weight .* is \(23, 12\), but config.json calls for \(24, 12\)"),
         ({"n_head": 5}, "12 does not divide into 5 heads"),
         ({"n_embd": "wide"}, "width must be a positive integer"),
+        ({"n_inner": -1}, "hidden must be a positive integer"),
     ],
 )
 def test_a_config_that_does_not_fit_is_refused(folder, changes, message):

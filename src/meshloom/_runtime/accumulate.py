@@ -59,11 +59,12 @@ def accumulate(loss_fn: Callable[[Any, Any], Any], params: Any, batch: Any, *, m
 
         def loss_and_weight(params: Any) -> tuple[Any, Any]:
             result = loss_fn(params, microbatch)
-            return result if isinstance(result, tuple) else (result, None)
+            pair = result if isinstance(result, tuple) else (result, None)
+            if len(pair) != 2 or not _is_scalar(pair[0]) or not (pair[1] is None or _is_scalar(pair[1])):
+                raise ValueError("loss_fn must return a scalar mean loss, or (mean loss, count of valid tokens).")
+            return pair
 
         loss, pull_back, weight = jax.vjp(loss_and_weight, params, has_aux=True)
-        if jnp.shape(loss) or (weight is not None and jnp.shape(weight)):
-            raise ValueError("loss_fn must return a scalar mean loss, or (mean loss, count of valid tokens).")
         scale = jnp.asarray(1 if weight is None else weight, jnp.promote_types(loss.dtype, jnp.float32))
         sums = jax.tree.map(_wide, (loss, pull_back(jnp.ones_like(loss))[0]))
         if weight is not None:
@@ -84,6 +85,10 @@ def accumulate(loss_fn: Callable[[Any, Any], Any], params: Any, batch: Any, *, m
         )
     total = jnp.where(total > 0, total, 1)
     return loss / total, jax.tree.map(lambda g, p: (g / total).astype(p.dtype), gradients, params)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
 
 
 def _wide(array: jax.Array) -> jax.Array:

@@ -96,7 +96,8 @@ class HeldState:
             assert cell is not None
         else:
             cell = Cell(format, array.source if isinstance(array, Promised) else place(array, format))
-            cell.weak = leaf.is_number or (not format.shape and getattr(array, "weak_type", False))
+            plain_scalar = not format.shape and not isinstance(leaf.given, Variable)
+            cell.weak = leaf.is_number or (plain_scalar and getattr(array, "weak_type", False))
             for needed in array.source[0].inputs if isinstance(array, Promised) else ():
                 needed.dependents[cell] = None
             if isinstance(leaf.given, Variable):

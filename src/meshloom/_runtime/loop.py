@@ -112,7 +112,7 @@ class Loop:
         with uninterrupted():
             results = call()
             self._advance(1)
-        return program.result_structure.unflatten(f.unpack(r) for f, r in zip(program.results, results, strict=True))[0]
+        return _unpacked(program, results)[0]
 
     def run(self, batches: Iterable[Any] | None, *, steps: int | None = None) -> Any:
         """Run a step for each batch, many to a dispatch, until the batches end or `steps` have run.
@@ -198,7 +198,8 @@ class Loop:
             program = self._evaluators[key]
             call = program.prepare(inputs)
             with uninterrupted():
-                return program.result_structure.unflatten(call())
+                results = call()
+            return _unpacked(program, results)
 
         return evaluate
 
@@ -275,6 +276,10 @@ def _batch_axis(mesh: Mesh, given: str | None, layouts: Any) -> str:
     if axis not in mesh.shape and (axis != "data" or (mesh.size > 1 and not layouts and "model" not in mesh.shape)):
         raise ValueError(f"The mesh {mesh} has no axis {axis!r} to split the batch over. Name one with batch_axis=.")
     return axis
+
+
+def _unpacked(program: Program, results: list[jax.Array]) -> Any:
+    return program.result_structure.unflatten(f.unpack(r) for f, r in zip(program.results, results, strict=True))
 
 
 def _takes_one(step: Callable[..., Any]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshloom._placement.formats import Format, Placed, spans_hosts
+from meshloom._placement.formats import Format, Placed, from_bits, spans_hosts, to_bits
 from meshloom._placement.mesh import Mesh
 from meshloom._placement.paths import flatten_with_paths
 from meshloom._runtime.batches import Batch
@@ -71,6 +71,7 @@ class _Outfeed:
     def __init__(self) -> None:
         self._flying: deque[tuple[list[jax.Array], int]] = deque()
         self._landed: list[list[np.ndarray]] = []
+        self._dtypes: list[Any] = []
         self._first: tuple[Any, dict[str, tuple[int, ...]]] | None = None
 
     def put(self, results: Any, size: int, count: int) -> None:
@@ -91,14 +92,16 @@ class _Outfeed:
                 f"A row of results has the shapes {self._first[1]} for the first batch and {row} for a later "
                 "one, so they cannot be joined. Pad the batches to one length, or evaluate them separately."
             )
-        self._flying.append((leaves, count))
+        self._dtypes = [leaf.dtype for leaf in leaves]
+        self._flying.append((list(map(to_bits, leaves)), count))
         self._land(leaving=_IN_FLIGHT)
 
     def join(self) -> Any:
         if self._first is None:
             raise ValueError("evaluate got no batches. A generator or an Infeed can be read only once.")
         self._land(leaving=0)
-        return self._first[0].unflatten(np.concatenate(parts) for parts in zip(*self._landed, strict=True))
+        columns = map(np.concatenate, zip(*self._landed, strict=True))
+        return self._first[0].unflatten(map(from_bits, columns, self._dtypes))
 
     def _land(self, leaving: int) -> None:
         while len(self._flying) > leaving:

@@ -23,8 +23,10 @@ class Sizes:
     """The feed-forward width. None means four times `width`."""
 
     def __post_init__(self) -> None:
-        for name in ("vocabulary", "context", "width", "layers", "heads"):
+        for name in ("vocabulary", "context", "width", "layers", "heads", "hidden"):
             size = getattr(self, name)
+            if name == "hidden" and size is None:
+                continue
             if not isinstance(size, int | np.integer) or size < 1:
                 raise ValueError(f"{name} must be a positive integer, not {size!r}")
         if self.width % self.heads:
