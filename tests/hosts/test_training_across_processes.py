@@ -4,6 +4,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -50,6 +51,11 @@ def test_two_processes_with_two_devices_each_equal_one_device(two_by_two, one_de
     assert records(result.stdout, "devices") == [[2, 4]] * 2
     check(result.stdout, one_device, range(8), copies=2)
     assert "[Gloo]" not in result.stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the policy is Linux's")
+def test_the_processes_of_a_cpu_job_get_the_batch_policy(two_by_two):
+    assert records(two_by_two[0].stdout, "batch_policy") == [True, True]
 
 
 def test_saved_by_two_and_resumed_by_one(two_by_two, one_device):

@@ -81,6 +81,8 @@ def train(options):
             manager.wait()
     show("weights", loop.state[0]["up"].tolist())
     show("devices", [jax.process_count(), jax.device_count()])
+    if hasattr(os, "SCHED_BATCH"):
+        show("batch_policy", os.sched_getscheduler(0) == os.SCHED_BATCH)
 
 
 def make_mistakes():

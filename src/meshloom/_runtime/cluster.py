@@ -11,7 +11,7 @@ from meshloom._hosts import environment, faults, wire
 from meshloom._hosts.channel import Channel
 from meshloom._hosts.faults import Fault, HostError, Timeouts
 from meshloom._placement.counts import checked_count
-from meshloom._runtime.cluster_memory import keep_freed_memory
+from meshloom._runtime.cpu_settings import keep_freed_memory, stop_preemption_on_waking
 
 # The side channel finds faults and names the rank. JAX's own timers must not fire first.
 _LONG_SECONDS = 7 * 24 * 3600
@@ -26,7 +26,7 @@ def initialize(
     """Set this process up, and join the job that started it, if any. Call it before JAX computes anything.
 
     It joins the jobs of `meshloom launch`, SLURM, Open MPI and TPU VMs. When JAX computes on the CPU,
-    it also has glibc keep freed memory for reuse.
+    it also has glibc keep freed memory for reuse, and gives the threads of a job Linux's batch policy.
 
     Args:
         cpu_devices: How many CPU devices this process has. An accelerator stays the default if there is one.
@@ -51,6 +51,8 @@ def initialize(
         channel.set_timeouts(timeouts)
     if not surely_cpu and jax.default_backend() == "cpu":
         keep_freed_memory()
+    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
+        stop_preemption_on_waking()
 
 
 def _make_cpu_devices(count: int) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from meshloom._hosts import environment, faults, wire
 from meshloom._hosts.faults import Fault, Timeouts
-from meshloom._runtime.cluster_memory import allocator_environment
+from meshloom._runtime.cpu_settings import allocator_environment
 from meshloom._runtime.launcher_output import Relay
 from meshloom._runtime.launcher_ranks import RankProcess, share_cores
 
