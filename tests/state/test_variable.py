@@ -176,3 +176,10 @@ def test_an_optimizers_slots_are_made_split():
     assert {shard.data.size for shard in slot.addressable_shards} == {TABLE.size // 8}
     odd = ml.Variable(TABLE[:, :3], mesh=ml.Mesh("data:8"), layout=("data", None))
     assert type(jax.tree.leaves(odd)[0]) is np.ndarray
+
+
+def test_an_in_place_operator_is_refused_since_it_would_write_nothing():
+    variable = ml.Variable(1.0, mesh=ml.Mesh("data:2"))
+    with pytest.raises(TypeError, match="assign_add"):
+        variable += 1
+    assert variable.value == 1

@@ -20,6 +20,13 @@ def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     return _forward(function), _forward(lambda right, left: function(left, right))
 
 
+def _refuse_in_place(self: Any, other: Any) -> Any:
+    raise TypeError(
+        "An operator such as += would rebind the name and leave the variable as it is. To write the variable, "
+        "call assign, assign_add or assign_sub; for a new array, write x = v + 1."
+    )
+
+
 def _method(name: str) -> Any:
     return lambda self, *args, **kwargs: getattr(self.__jax_array__(), name)(*args, **kwargs)
 
@@ -45,6 +52,8 @@ class Operators:
     __and__, __rand__ = _both_ways(operator.and_)
     __or__, __ror__ = _both_ways(operator.or_)
     __xor__, __rxor__ = _both_ways(operator.xor)
+    __iadd__ = __isub__ = __imul__ = __imatmul__ = __itruediv__ = __ifloordiv__ = _refuse_in_place
+    __imod__ = __ipow__ = __iand__ = __ior__ = __ixor__ = _refuse_in_place
     __lt__, __gt__ = _both_ways(operator.lt)
     __le__, __ge__ = _both_ways(operator.le)
     __eq__ = _forward(operator.eq)
