@@ -19,6 +19,8 @@ from speed.settings import COMPILER_OPTIONS
 
 import meshloom as ml
 
+_WAIT_EVERY = 12
+
 
 def meshloom(track, forms):
     for form in forms:
@@ -127,6 +129,9 @@ def _forms(peer, track, steps, first_state, specs):
         for batch in take(batches, count):
             state, loss = compiled(state, batch)
             losses.append(loss)
+            # XLA's CPU runtime deadlocks when 32 calls are queued.
+            if len(losses) % _WAIT_EVERY == 0:
+                losses[-_WAIT_EVERY].block_until_ready()
         jax.block_until_ready(state)
         return losses
 

@@ -363,3 +363,21 @@ def test_a_jitted_step_follows_each_plans_microbatches():
         return w, ml.accumulate(lambda w, rows: w + len(rows), w, batch, microbatches=1)[0]
 
     assert [ml.Loop(step, np.float32(0), plan=Choice(count)).step(np.ones(8)) for count in (2, 4)] == [4, 2]
+
+
+def test_many_steps_whose_metrics_are_not_read_do_not_deadlock():
+    def step(weight, x):
+        loss, gradient = jax.value_and_grad(lambda w: jnp.square(jnp.tanh(x @ w)).mean())(weight)
+        return weight - 0.01 * gradient, loss
+
+    loop = ml.Loop(step, np.eye(256, dtype=np.float32), mesh=ml.Mesh("data:8"))
+    losses = [loop.step(np.ones((256, 256), np.float32)) for _ in range(60)]
+    assert all(loss.is_ready() for loss in losses)
+
+
+@pytest.mark.parametrize(("leaves", "size", "split"), [(128, 1024, False), (127, 1024, True), (128, 1028, True)])
+def test_a_state_of_many_tiny_leaves_stays_whole(leaves, size, split):
+    loop = ml.Loop(adding, [np.zeros(size, np.float32)] * leaves, mesh=ml.Mesh("data:4"))
+    report = loop.explain()
+    assert report.device_bytes == leaves * size * (1 if split else 4)
+    assert {leaf.reason for leaf in report.leaves} == {None if split else "too small to be worth splitting"}

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
+from meshloom._placement.dispatch import jit_to
 from meshloom._placement.formats import Format, Placed, narrowed
 from meshloom._placement.tiles import tile_slices
 from meshloom._placement.tiling import Tiling
@@ -87,7 +88,7 @@ def same_devices(one: Any, other: Any) -> bool:
 @lru_cache(maxsize=2048)
 def converter(old: Format | None, new: Format) -> Callable[[Any], jax.Array]:
     """Compiled: from a buffer in `old`, or with None from a plain value, to a buffer on the same devices."""
-    return jax.jit(lambda source: new.pack(old.unpack(source) if old else source), out_shardings=new.sharding)
+    return jit_to(new, lambda source: new.pack(old.unpack(source) if old else source))
 
 
 def _result(buffer: jax.Array, format: Format) -> jax.Array | Placed:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshloom._placement.dispatch import jit_to
 from meshloom._placement.formats import Format, Placed, is_key, narrowed
 from meshloom._placement.mesh import Mesh
 from meshloom._placement.paths import flatten_with_paths
@@ -122,4 +123,4 @@ def stack(leaves: Sequence[Any], format: Format, stacked: Format) -> jax.Array:
 
 @lru_cache(maxsize=64)
 def _stacker(stacked: Format) -> Any:
-    return jax.jit(lambda buffers: jnp.stack(buffers), out_shardings=stacked.sharding)
+    return jit_to(stacked, lambda buffers: jnp.stack(buffers))

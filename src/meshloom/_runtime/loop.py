@@ -14,6 +14,7 @@ from meshloom import _hosts
 from meshloom._checkpoint.read import restore_into
 from meshloom._compiler.collectives import Replicas
 from meshloom._compiler.hlo import find_collectives
+from meshloom._placement.dispatch import finish_on_cpu
 from meshloom._placement.formats import spans_hosts
 from meshloom._placement.mesh import Mesh, tracing_for
 from meshloom._placement.rules import batch_axis_of
@@ -103,7 +104,7 @@ class Loop:
         return self._held.on_host()
 
     def step(self, batch: Any = None) -> Any:
-        """Run one step on the global batch. Returns its metrics, without waiting for the devices."""
+        """Run one step on the global batch. Returns its metrics, without waiting for accelerators."""
         checked = Batch.of(batch)
         if self._shared:
             agree_on_step(checked)
@@ -112,6 +113,7 @@ class Loop:
         with uninterrupted():
             results = call()
             self._advance(1)
+        finish_on_cpu(self._replicas.mesh, results)
         return _unpacked(program, results)[0]
 
     def run(self, batches: Iterable[Any] | None, *, steps: int | None = None) -> Any:
@@ -228,9 +230,8 @@ class Loop:
         with _hosts.compiling():
             traced = trace()
             formats = self._held.formats(traced.cells)
-            program = Program(traced, formats, inputs, self._replicas, layerwise=self._update == "layerwise")
-        program.names = [path for path, _ in self._held.listed()]
-        return program
+            names = [path for path, _ in self._held.listed()]
+            return Program(traced, names, formats, inputs, self._replicas, layerwise=self._update == "layerwise")
 
     def _trace(self, body: Callable[[Any], Any], batch: Batch) -> Traced:
         forget_inner_traces()

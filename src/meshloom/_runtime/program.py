@@ -30,6 +30,7 @@ class Program:
     def __init__(
         self,
         traced: Traced,
+        names: list[str],
         formats: list[Format],
         inputs: list[Format],
         replicas: Replicas,
@@ -37,7 +38,7 @@ class Program:
         layerwise: bool,
     ) -> None:
         self.cells, self.formats, self.inputs = traced.cells, formats, inputs
-        self.names: list[str] = []
+        self._names = names
         self._replicas = replicas
         # With one process the check still catches a launched script that never joined the others.
         self._agreed = jax.process_count() > 1 and not spans_hosts(replicas.mesh)
@@ -145,7 +146,7 @@ class Program:
             "the mesh": [list(mesh.shape.items()), [device.id for device in mesh.devices.flat]],
             "the structure of the state": [
                 f"{name} {f.dtype}{list(f.shape)} on {f.spec}"
-                for name, f in zip(self.names, self.formats, strict=False)
+                for name, f in zip(self._names, self.formats, strict=False)
             ],
             "the program": jaxprs.fingerprint(self._step.graph) if jax.process_count() > 1 else None,
         }

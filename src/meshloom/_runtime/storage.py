@@ -12,6 +12,9 @@ UPDATES = ("sharded", "replicated", "layerwise")
 # Leaves up to this size stay whole, smallest first, while together they add this share to a device's state.
 _TINY_BYTES = 2**14
 _TINY_SHARE = 0.02
+# A state of this many leaves, none above a page, stays whole: splitting takes time for each, and saves next to nothing.
+_MANY_LEAVES = 128
+_PAGE_BYTES = 2**12
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,8 @@ def _choose(format: Format, replicas: Replicas, update: str, tiny: int) -> Stora
 
 def _tiny_limit(formats: Sequence[Format], count: int) -> int:
     """A limit by size, so that a weight and its optimizer slots fall on the same side."""
+    if len(formats) >= _MANY_LEAVES and all(format.total_bytes <= _PAGE_BYTES for format in formats):
+        return _PAGE_BYTES
     allowance = _TINY_SHARE * sum(format.total_bytes for format in formats) / formats[0].mesh.size if formats else 0
     limit = 0
     for size in sorted({format.total_bytes for format in formats if format.total_bytes <= _TINY_BYTES}):

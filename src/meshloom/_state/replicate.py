@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from meshloom import _hosts
 from meshloom._compiler.jaxprs import calls_host
 from meshloom._compiler.levels import as_function, is_staging, is_traced
+from meshloom._placement.dispatch import finish_on_cpu
 from meshloom._placement.formats import Format
 from meshloom._placement.mesh import Mesh
 from meshloom._state.cell import create, moved, place
@@ -88,6 +89,7 @@ class Program:
                 jax.block_until_ready((updated, results))
             for cell, buffer, format in zip(self.written, updated, formats, strict=False):
                 cell.commit(buffer, format)
+        finish_on_cpu(self.mesh, (updated, results))
         return self.outline.fill(results)
 
     def _argument_format(self, aval: Any, owner: Any) -> Format:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshloom._placement.dispatch import jit_to
 from meshloom._placement.formats import Format
 from meshloom._state.replicas import AXIS
 
@@ -61,16 +62,13 @@ def without_rows(format: Format) -> Format:
 @lru_cache(maxsize=256)
 def combiner(aggregation: str, old: Format, new: Format) -> Callable[[jax.Array], jax.Array]:
     """`combine`, compiled from buffer to buffer."""
-    return jax.jit(lambda rows: new.pack(combine(old.unpack(rows), aggregation)), out_shardings=new.sharding)
+    return jit_to(new, lambda rows: new.pack(combine(old.unpack(rows), aggregation)))
 
 
 @lru_cache(maxsize=256)
 def spreader(aggregation: str, old: Format, new: Format) -> Callable[[jax.Array], jax.Array]:
     """`spread`, compiled from buffer to buffer."""
-    return jax.jit(
-        lambda value: new.pack(spread(old.unpack(value), aggregation, new.shape[0])),
-        out_shardings=new.sharding,
-    )
+    return jit_to(new, lambda value: new.pack(spread(old.unpack(value), aggregation, new.shape[0])))
 
 
 def _library(array: Any) -> Any:

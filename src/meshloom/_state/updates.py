@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 
 from meshloom._compiler.levels import is_traced
+from meshloom._placement.dispatch import finish_on_cpu
 from meshloom._placement.formats import Format, is_key
 from meshloom._state.cell import Cell, place
 from meshloom._state.operators import Operators
@@ -127,6 +128,7 @@ def update_now(name: str, cell: Cell, *operands: Any) -> None:
         formats = tuple(Format(each.shape, each.dtype, format.mesh, ((),) * each.ndim) for each in operands)
     buffers = list(map(place, operands, formats))
     cell.commit(buffers[0] if name == "assign" else _updater(name, format, formats)(buffer, *buffers), format)
+    finish_on_cpu(format.mesh, cell.source)
 
 
 @lru_cache(maxsize=1024)
