@@ -13,6 +13,7 @@ from jax import lax
 from meshloom._placement.counts import checked_count
 from meshloom._placement.formats import is_key
 from meshloom._placement.paths import flatten_with_paths
+from meshloom._state.outline import is_array
 
 
 @dataclass
@@ -35,12 +36,23 @@ def overriding(override: Override) -> Iterator[None]:
         _override.reset(token)
 
 
-def accumulate(loss_fn: Callable[[Any, Any], Any], params: Any, batch: Any, *, microbatches: int) -> tuple[Any, Any]:
+def accumulate(
+    loss_fn: Callable[[Any, Any], Any],
+    params: Any,
+    batch: Any,
+    *,
+    microbatches: int,
+    weighted: bool = False,
+    has_aux: bool = False,
+) -> tuple[Any, Any]:
     """The loss and the gradients of a batch, computed one microbatch at a time.
 
-    `loss_fn(params, microbatch)` returns a mean loss, or `(mean loss, weight)`, where the weight is the number of
-    valid tokens. Microbatch `i` has the rows `i, i + microbatches, ...`, so no row changes device. Every
-    microbatch sees the batch's scalars, and its own fold of a scalar PRNG key.
+    `loss_fn(params, microbatch)` returns a mean loss. With `weighted`, it returns `(loss, weight)`, where the weight
+    is the number of valid tokens. With `has_aux`, it returns `(loss, aux)` or `(loss, weight, aux)`, and the result
+    is `((loss, aux), gradients)`, with `aux` averaged as the loss is.
+
+    Microbatch `i` has the rows `i, i + microbatches, ...`, so no row changes device. Every microbatch sees the
+    batch's scalars, and its own fold of a scalar PRNG key.
     """
     microbatches = checked_count("microbatches", microbatches)
     if (override := _override.get()) is not None:
@@ -53,38 +65,62 @@ def accumulate(loss_fn: Callable[[Any, Any], Any], params: Any, batch: Any, *, m
             "Leave out those that are not per example, and let loss_fn close over them."
         )
     stacks = [_cut(path, leaf, microbatches) for path, leaf in zip(paths, leaves, strict=True)]
+    aux_dtypes: list[Any] = []
 
-    def weighted(pieces: list[Any]) -> tuple[Any, Any, Any]:
+    def terms(pieces: list[Any]) -> tuple[Any, Any]:
+        """One microbatch's weighted loss, gradients and aux, and its weight."""
         microbatch = structure.unflatten([a if b is None else b for a, b in zip(leaves, pieces, strict=True)])
-
-        def loss_and_weight(params: Any) -> tuple[Any, Any]:
-            result = loss_fn(params, microbatch)
-            pair = result if isinstance(result, tuple) else (result, None)
-            if len(pair) != 2 or not _is_scalar(pair[0]) or not (pair[1] is None or _is_scalar(pair[1])):
-                raise ValueError("loss_fn must return a scalar mean loss, or (mean loss, count of valid tokens).")
-            return pair
-
-        loss, pull_back, weight = jax.vjp(loss_and_weight, params, has_aux=True)
-        scale = jnp.asarray(1 if weight is None else weight, jnp.promote_types(loss.dtype, jnp.float32))
-        sums = jax.tree.map(_wide, (loss, pull_back(jnp.ones_like(loss))[0]))
-        if weight is not None:
+        loss, pull_back, (weight, aux) = jax.vjp(
+            lambda params: _read_result(loss_fn(params, microbatch), weighted, has_aux), params, has_aux=True
+        )
+        aux_dtypes[:] = [leaf.dtype for leaf in jax.tree.leaves(aux)]
+        scale = jnp.asarray(weight, jnp.promote_types(loss.dtype, jnp.float32))
+        sums = jax.tree.map(_wide, (loss, pull_back(jnp.ones_like(loss))[0], aux))
+        if weighted:
             # The mean of no tokens is NaN, which a weight of zero would not remove.
             sums = jax.tree.map(lambda x: jnp.where(scale > 0, x * scale, 0), sums)
-        return sums[0], sums[1], scale
+        return sums, scale
 
     if microbatches == 1:
-        loss, gradients, total = weighted([None] * len(leaves))
+        (loss, gradients, aux), total = terms([None] * len(leaves))
     else:
-        traced = jax.jit(lambda pieces: weighted(pieces))
+        traced = jax.jit(lambda pieces: terms(pieces))
         shapes = traced.eval_shape([None if stack is None else stack[0] for stack in stacks])
-        (loss, gradients, total), _ = lax.scan(
+        ((loss, gradients, aux), total), _ = lax.scan(
             lambda sums, pieces: (jax.tree.map(jnp.add, sums, traced(pieces)), None),
             jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
             stacks,
             length=microbatches,
         )
     total = jnp.where(total > 0, total, 1)
-    return loss / total, jax.tree.map(lambda g, p: (g / total).astype(p.dtype), gradients, params)
+    loss, gradients = loss / total, jax.tree.map(lambda g, p: (g / total).astype(p.dtype), gradients, params)
+    sums, aux_structure = jax.tree.flatten(aux)
+    aux = aux_structure.unflatten((x / total).astype(dtype) for x, dtype in zip(sums, aux_dtypes, strict=True))
+    return (loss, aux) if has_aux else loss, gradients
+
+
+def _read_result(result: Any, weighted: bool, has_aux: bool) -> tuple[Any, tuple[Any, Any]]:
+    """The loss, and its weight and aux."""
+    parts = list(result) if isinstance(result, tuple | list) and (weighted or has_aux) else [result]
+    if len(parts) != 1 + weighted + has_aux or not all(map(_is_scalar, parts[: 1 + weighted])):
+        found = jax.tree.map(lambda x: list(x.shape) if hasattr(x, "shape") else x, result)
+        raise ValueError(
+            f"With weighted={weighted} and has_aux={has_aux}, accumulate cannot use what loss_fn returns, whose "
+            f"shapes are {str(found)[:200]}. Return a scalar mean loss; or (loss, count of valid tokens) with "
+            "weighted=True; or (loss, aux) with has_aux=True; or (loss, count, aux) with both."
+        )
+    paths, leaves, structure = flatten_with_paths(parts[-1] if has_aux else None)
+    return parts[0], (parts[1] if weighted else 1, structure.unflatten(map(_averageable, paths, leaves)))
+
+
+def _averageable(path: str, leaf: Any) -> jax.Array:
+    if not is_array(leaf) or is_key(getattr(leaf, "dtype", int)):
+        raise ValueError(
+            f"accumulate averages aux over the microbatches, but {path or '(aux)'!r} is not an array of numbers. "
+            "Leave it out."
+        )
+    array = jnp.asarray(leaf)
+    return array if jnp.issubdtype(array.dtype, jnp.inexact) else array.astype(jnp.float32)
 
 
 def _is_scalar(value: Any) -> bool:
