@@ -86,3 +86,28 @@ def test_a_failed_restore_leaves_the_loop_as_it_was(unbroken, tmp_path):
     with pytest.raises(ml.CheckpointError, match=r"loop\.restore"):
         ml.restore(tmp_path, loop)
     assert_trees_close(loop.state, before, rtol=0, atol=0)
+
+
+class Model:
+    def __init__(self):
+        self.w = np.ones(2)
+
+    def __call__(self, x):
+        return x @ self.w
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: None, "nothing to save"),
+        (lambda: new_loop, "nothing to save.*pass its result"),
+        (lambda: ml.Loop(step, {"activation": jnp.tanh}), "nothing to save"),
+        (lambda: {"count": 1, "model": Model()}, r"'model'.*Model\.w.*register_dataclass"),
+        (lambda: {"loop": ml.Loop(step, 0)}, "'loop', which is a loop"),
+    ],
+)
+def test_a_save_that_would_leave_out_the_state_replaces_nothing(tmp_path, make, message):
+    ml.save(tmp_path, {"w": 1})
+    with pytest.raises(ml.CheckpointError, match=message):
+        ml.save(tmp_path, make())
+    assert ml.restore(tmp_path) == {"w": 1}

@@ -1,8 +1,10 @@
 """The loop's own behaviour: state, batches, chunks, errors and interruptions."""
 
+import dataclasses
 import itertools
 import json
 import signal
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -131,10 +133,70 @@ def test_evaluation_returns_keys_as_keys():
     assert result.dtype == keys.dtype and (result == keys).all()
 
 
-@pytest.mark.parametrize("extra", [({"accuracy": 1.0},), (1, 2), (np.ones(2),)])
-def test_accumulate_takes_no_other_results(extra):
-    with pytest.raises(ValueError, match="count of valid tokens"):
-        ml.accumulate(lambda w, x: (w * x.sum(), *extra), jnp.ones(()), np.ones(4), microbatches=2)
+@pytest.mark.parametrize(
+    ("extra", "options", "message"),
+    [
+        ((0.5,), {}, "weighted=True.*has_aux=True"),
+        ((1, 2), {"has_aux": True}, "with both"),
+        ((np.ones(2),), {"weighted": True}, "count of valid tokens"),
+        (({"name": "run"},), {"has_aux": True}, "'name' is not an array"),
+    ],
+)
+def test_accumulate_takes_no_other_results(extra, options, message):
+    with pytest.raises(ValueError, match=message):
+        ml.accumulate(lambda w, x: (w * x.sum(), *extra), jnp.ones(()), np.ones(4), microbatches=2, **options)
+
+
+@pytest.mark.parametrize(("weighted", "microbatches"), [(False, 1), (False, 2), (True, np.int64(2))])
+def test_accumulate_averages_aux_as_it_does_the_loss(weighted, microbatches):
+    def loss(w, x):
+        valid = x > 0 if weighted else jnp.ones_like(x, bool)
+        aux = {"mean": x.mean(where=valid).astype(jnp.bfloat16), "rows": len(x)}
+        return (w * x).mean(where=valid), *[valid.sum()] * weighted, aux
+
+    def step(w, x):
+        return w, ml.accumulate(loss, w, x, microbatches=microbatches, weighted=weighted, has_aux=True)
+
+    (value, aux), gradient = ml.Loop(step, np.float32(2), mesh=ml.Mesh("data:2")).step(np.float32([0, 1, 8, 3]))
+    mean = 4 if weighted else 3
+    assert (value, gradient, aux) == (2 * mean, mean, {"mean": mean, "rows": 4 / microbatches})
+    assert aux["mean"].dtype == jnp.bfloat16
+
+
+@dataclasses.dataclass(slots=True)
+class Unregistered:
+    part: object
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_arrays_in_an_object_that_is_no_pytree_are_refused(lazy):
+    def state():
+        return {"model": Unregistered([SimpleNamespace(w=jnp.ones(2))])}
+
+    message = r"'model'.*Unregistered\.part\[0\]\.w.*register_dataclass"
+    with pytest.raises(ValueError, match=message):
+        ml.Loop(adding, state if lazy else state())
+    with pytest.raises(ValueError, match=message):
+        ml.plan(adding, state if lazy else state(), np.ones(8))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state, x: setattr(state, "part", state.part + 1) or state,
+        lambda state, x: setattr(state, "part", x.sum()) or state,
+        lambda state, x: Unregistered(x.sum()),
+    ],
+)
+def test_a_change_to_an_object_that_is_no_pytree_is_refused(change):
+    with pytest.raises(ValueError, match=r"The step changes.*register_dataclass"):
+        ml.Loop(lambda state, x: (change(state, x), None), Unregistered(0)).step(np.ones(8))
+
+
+def test_settings_may_be_in_any_object():
+    mesh = ml.Mesh("data:2")
+    settings = Unregistered([np.float32(3), mesh, mesh.jax_mesh, ml.Layout(mesh, ("data",))])
+    assert ml.Loop(lambda state, _: (state, state.part[0]), settings, mesh=mesh).step() == 3
 
 
 def test_a_changed_container_is_named():

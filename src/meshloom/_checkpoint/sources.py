@@ -16,6 +16,7 @@ from meshloom._checkpoint.manifest import Entry
 from meshloom._placement.formats import Placed, to_bits
 from meshloom._placement.tiles import clip
 from meshloom._state.cell import create
+from meshloom._state.opaque import REGISTER, hidden_array
 from meshloom._state.outline import is_live
 from meshloom._state.variable import Variable
 
@@ -51,10 +52,24 @@ def wants_narrowing(dtype: Any) -> bool:
 def collect(loop_or_tree: Any, dtype: Any) -> list[Source]:
     narrow = wants_narrowing(dtype)
     leaves = Leaves(loop_or_tree._checkpoint_tree() if is_loop(loop_or_tree) else loop_or_tree)
-    for leaf in leaves.others:
-        # A loop has already told its state from its settings. Elsewhere only code is safe to leave out.
-        if not is_loop(loop_or_tree) and not callable(leaf.value):
-            raise _unsavable(leaf, f"a {type(leaf.value).__name__}")
+    # A loop has already told its state from its settings. Elsewhere only code is safe to leave out.
+    for leaf in [] if is_loop(loop_or_tree) else leaves.others:
+        kind = type(leaf.value).__name__
+        if is_loop(leaf.value):
+            raise CheckpointError(f"cannot save {leaf.paths[0]!r}, which is a loop. Save it alone, or its `state`.")
+        if place := hidden_array(leaf.value):
+            raise CheckpointError(
+                f"cannot save {leaf.paths[0] or '(the tree)'!r}: a {kind} is not a pytree, so its array "
+                f"{kind}{place} would be left out. {REGISTER}"
+            )
+        if not callable(leaf.value):
+            raise _unsavable(leaf, f"a {kind}")
+    if not leaves.arrays:
+        given = "the loop's state" if is_loop(loop_or_tree) else f"the {type(loop_or_tree).__name__} that was given"
+        raise CheckpointError(
+            f"there is nothing to save: {given} holds no array or number. Pass a loop or a pytree that has some. "
+            "For a function that makes the state, pass its result."
+        )
     create([leaf.value._cell for leaf in leaves.arrays if is_live(leaf.value)])
     sources = [_source(leaf) for leaf in leaves.arrays]
     return [source.narrowed() if narrow else source for source in sources]

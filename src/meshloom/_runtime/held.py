@@ -1,6 +1,7 @@
 """A loop's state: the user's pytree, with a cell behind each array."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from meshloom._placement.rules import resolve_layouts
 from meshloom._runtime.sources import Promised, flatten_state, read_state
 from meshloom._runtime.storage import Storage, choose_storage
 from meshloom._state.cell import Cell, moved, place
+from meshloom._state.opaque import REGISTER, changed_place, hidden_array, hidden_values
 from meshloom._state.scope import Scope
 from meshloom._state.variable import Variable
 
@@ -166,6 +168,19 @@ class HeldState:
             for leaf in self._leaves
         )
 
+    @contextmanager
+    def guarding_constants(self) -> Iterator[None]:
+        """Refuse a change in place to an object in the state, which would happen in the trace and never again."""
+        before = [(leaf, hidden_values(leaf.given)) for leaf in self._leaves if leaf.cell is None]
+        yield
+        for leaf, values in before:
+            if place := changed_place(leaf.given, values):
+                kind = type(leaf.given).__name__
+                raise ValueError(
+                    f"The step changes {kind}{place} in {leaf.path or '(the state)'!r}, but a {kind} is not a "
+                    f"pytree, so the loop holds it as a constant. {REGISTER}"
+                )
+
     def write(self, scope: Scope, state: Any) -> None:
         """Take the state that the step returned."""
         paths, values, structure = flatten_state(state)
@@ -194,7 +209,8 @@ class HeldState:
                 if not leaf.is_number or not (is_array(value) or type(value) in NUMBERS):
                     raise ValueError(
                         f"The step changes {leaf.path!r} from {leaf.given!r} to {value!r}, but only arrays and "
-                        "numbers can change on a device. Make it an array, or keep it out of the state."
+                        "numbers can change on a device. Make it an array or a pytree (for a class, see "
+                        "jax.tree_util.register_dataclass), or keep it out of the state."
                     )
                 changing[i] = (
                     np.dtype(bool) if leaf.given is True or leaf.given is False else jnp.result_type(leaf.given, value)
@@ -230,7 +246,8 @@ def _format_of_copy(copy: Variable, array: Any) -> Format:
 
 
 def _same(new: Any, old: Any) -> bool:
-    return new is old or (not is_array(new) and type(new) is type(old) and bool(new == old))
+    comparable = type(new) is type(old) and not is_array(new)
+    return new is old or (comparable and not hidden_array(new) and bool(new == old))
 
 
 def _checked(path: str, value: Any, format: Format) -> jax.Array:

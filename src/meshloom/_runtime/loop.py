@@ -100,7 +100,10 @@ class Loop:
 
     @property
     def state(self) -> Any:
-        """The user's pytree, with host copies of its arrays. On several hosts every process must read it."""
+        """The user's pytree, with host copies of its arrays. Its variables are the live ones, not copies.
+
+        On several hosts every process must read it.
+        """
         return self._held.on_host()
 
     def step(self, batch: Any = None) -> Any:
@@ -243,11 +246,9 @@ class Loop:
             scope = current_scope()
             assert scope is not None
             state = self._held.read(scope)
-            result = (
-                self._user_step(state)
-                if inputs is None and _takes_one(self._user_step)
-                else self._user_step(state, inputs)
-            )
+            arguments = () if inputs is None and _takes_one(self._user_step) else (inputs,)
+            with self._held.guarding_constants():
+                result = self._user_step(state, *arguments)
             if not isinstance(result, tuple | list) or len(result) != 2:
                 raise ValueError(
                     "The step must return a pair, (state, metrics). With no metrics, return (state, None)."

@@ -10,6 +10,7 @@ from meshloom._compiler.levels import is_traced
 from meshloom._compiler.replay import replay
 from meshloom._placement.paths import flatten_with_paths
 from meshloom._state.cell import Initializer
+from meshloom._state.opaque import REGISTER, hidden_array
 from meshloom._state.outline import is_variable
 from meshloom._state.scope import trace
 from meshloom._state.variable import Variable
@@ -32,13 +33,13 @@ def flatten_state(tree: Any) -> tuple[list[str], list[Any], Any]:
 def read_state(state: Any) -> tuple[list[str], list[Any], list[Any], Any]:
     """The paths, the leaves, what each leaf holds, and the structure. A function is traced, not run."""
     if not (callable(state) and jax.tree_util.all_leaves([state])):
-        paths, leaves, structure = flatten_state(state)
+        paths, leaves, structure = _flatten_given(state)
         return paths, leaves, [_contents(leaf) for leaf in leaves], structure
 
     found: list[Any] = []
 
     def make() -> list[jax.Array]:
-        paths, leaves, structure = flatten_state(state())
+        paths, leaves, structure = _flatten_given(state())
         found[:] = paths, leaves, [_contents(leaf) for leaf in leaves], structure
         return [value for value in found[2] if is_traced(value)]
 
@@ -56,6 +57,18 @@ def read_state(state: Any) -> tuple[list[str], list[Any], list[Any], Any]:
         promised = Promised(value.shape, value.dtype, contents[i].weak_type, (initializer, index))
         contents[i] = value.constant if is_data else promised
     return paths, leaves, contents, structure
+
+
+def _flatten_given(state: Any) -> tuple[list[str], list[Any], Any]:
+    paths, leaves, structure = flatten_state(state)
+    for path, leaf in zip(paths, leaves, strict=True):
+        if not callable(leaf) and (place := hidden_array(leaf)):
+            kind = type(leaf).__name__
+            raise ValueError(
+                f"State leaf {path or '(the state)'!r} is a {kind}, which is not a pytree, so its array "
+                f"{kind}{place} would be neither trained nor saved. {REGISTER}"
+            )
+    return paths, leaves, structure
 
 
 def _contents(leaf: Any) -> Any:
