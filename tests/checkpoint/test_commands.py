@@ -112,6 +112,15 @@ def test_conversion_overwrites_nothing_and_leaves_nothing_when_it_fails(run, tmp
     assert_same(load_file(out), FLAT)
 
 
+def test_conversion_refuses_the_source_and_names_of_other_formats(run):
+    before = sorted(run.rglob("*"))
+    for destination, problem in ((run, "source itself"), (step(run, 2), "source itself"), (run / "o.npz", "a folder")):
+        with pytest.raises(ml.CheckpointError, match=problem):
+            command("convert", run, destination)
+    assert sorted(run.rglob("*")) == before
+    command("convert", run, run / "export-1.5")
+
+
 def test_bad_conversions_are_explained(run, tmp_path, monkeypatch):
     save_file({"a.b": noise(1), "a/b": noise(1)}, tmp_path / "clash.safetensors")
     (tmp_path / "cut.safetensors").write_bytes((tmp_path / "clash.safetensors").read_bytes()[:-1])

@@ -111,3 +111,11 @@ def test_a_save_that_would_leave_out_the_state_replaces_nothing(tmp_path, make, 
     with pytest.raises(ml.CheckpointError, match=message):
         ml.save(tmp_path, make())
     assert ml.restore(tmp_path) == {"w": 1}
+
+
+def test_a_64_bit_checkpoint_says_how_to_reach_a_loop(tmp_path):
+    tree = {"w": np.full(2, 1 / 3)}
+    ml.save(tmp_path, tree)
+    with pytest.raises(ml.CheckpointError, match=r"ml\.Loop\(step, ml\.restore\(path, tree\)\)"):
+        ml.Loop(step, tree).restore(tmp_path)
+    assert ml.Loop(step, ml.restore(tmp_path, tree)).state["w"][0] == np.float32(1 / 3)

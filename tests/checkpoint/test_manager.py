@@ -3,6 +3,7 @@ import resource
 import shutil
 import threading
 from contextlib import contextmanager
+from functools import partial
 
 import jax
 import numpy as np
@@ -177,3 +178,17 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(ml.CheckpointError, match=r"extra.*set"):
         manager.save(1, state(0), extra={"ids": {1}})
     assert not list(tmp_path.iterdir())
+
+
+def test_a_run_and_a_single_checkpoint_do_not_share_a_folder(tmp_path):
+    save_steps(tmp_path / "out" / "checkpoints", 1)
+    for folder in ("out", "out/checkpoints"):
+        with pytest.raises(ml.CheckpointError, match="folder of a run"):
+            ml.save(tmp_path / folder, state(2))
+    ml.save(tmp_path / "single", state(1))
+    for folder, message in (("single", r"ml\.restore"), ("out", "are in .*out/checkpoints")):
+        manager = ml.CheckpointManager(tmp_path / folder)
+        for call in (manager.restore, manager.latest, partial(manager.save, 2, state(2))):
+            with pytest.raises(ml.CheckpointError, match=message):
+                call()
+        assert_same(ml.restore(tmp_path / folder), state(1))

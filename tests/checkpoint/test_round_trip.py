@@ -52,7 +52,7 @@ def test_python_numbers_functions_and_structure(tmp_path):
     assert [type(leaf) for leaf in jax.tree.leaves(restored)[:4]] == [int, float, bool, complex]
 
 
-@pytest.mark.parametrize("tree", [{}, np.arange(3)], ids=["empty", "bare"])
+@pytest.mark.parametrize("tree", [np.zeros(0), np.arange(3)], ids=["empty", "bare"])
 def test_trees_without_keys(tmp_path, tree):
     ml.save(tmp_path, tree)
     np.testing.assert_equal(ml.restore(tmp_path, tree), tree)

@@ -26,6 +26,7 @@ _TOKENIZER_FILES = (
     "vocab.txt",
     "merges.txt",
 )
+_OTHER_SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".bin", ".pkl", ".h5", ".keras", ".msgpack", ".onnx", ".gguf", ".zip")
 _SHARD_BYTES = 5_000_000_000
 
 
@@ -74,6 +75,7 @@ def convert(
     tensors, notes = opened.tensors, list(opened.notes)
     if opened.format == to == "meshloom":
         raise CheckpointError(f"{source} is a Meshloom checkpoint already. To move it, copy the folder.")
+    _check_destination(source, opened, destination, to)
     if to == "huggingface":
         model = _recorded_model(opened)
         prefix, separator = prefix or model.get("prefix"), "."
@@ -96,6 +98,18 @@ def convert(
             safetensors_files.write(weights, tensors, shard_bytes or (math.inf if one_file else _SHARD_BYTES))
     report = {"source": opened.path, "from": opened.format, "destination": destination, "to": to}
     return {**report, "arrays": len(tensors), "notes": notes}
+
+
+def _check_destination(source: str, opened: Opened, destination: str, to: str) -> None:
+    if destination.lower().endswith(_OTHER_SUFFIXES) or (to == "meshloom" and _names_a_file(destination)):
+        raise CheckpointError(
+            f"{destination} is the name of a file, but a folder would be written there. Name a folder. The only "
+            f"single files that convert writes are safetensors, whose names end in {safetensors_files.SUFFIX}."
+        )
+    # From the folder that was named down to the step that was found in it.
+    outer, place, inner = (f"{Folder(location)}/" for location in (source, destination, opened.path))
+    if place.startswith(outer) and inner.startswith(place):
+        raise CheckpointError(f"{destination} holds the source itself. Choose another destination.")
 
 
 def _infer_format(opened: Opened, destination: str) -> str:

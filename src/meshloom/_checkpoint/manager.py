@@ -17,7 +17,7 @@ from meshloom._checkpoint.errors import CheckpointError, DamagedError, bulleted
 from meshloom._checkpoint.leaves import is_loop
 from meshloom._checkpoint.manifest import Manifest
 from meshloom._checkpoint.parallel import alone, together
-from meshloom._checkpoint.sources import collect, wants_narrowing
+from meshloom._checkpoint.sources import Source, collect, wants_narrowing
 from meshloom._checkpoint.store import Folder, Location
 from meshloom._checkpoint.write import Save
 from meshloom._placement.counts import checked_count
@@ -63,7 +63,7 @@ class CheckpointManager:
         step = checked_count("step", step, least=0, error=CheckpointError)
         header = Manifest([], step, _as_json("position", position), _as_json("extra", extra))
         folder = runs.step_folder(self._run, step)
-        save = Save(folder, lambda: collect(loop_or_tree, self._dtype), header)
+        save = Save(folder, partial(self._sources, loop_or_tree), header)
         save.snapshot()
         self._damaged.discard(str(folder))
         prune = partial(runs.prune, self._run, step, self._keep, self._damaged)
@@ -111,10 +111,22 @@ class CheckpointManager:
     def __exit__(self, *exception: object) -> None:
         self.wait()
 
+    def _sources(self, loop_or_tree: Any) -> list[Source]:
+        sources = collect(loop_or_tree, self._dtype)
+        if jax.process_index() == 0:
+            runs.check_can_hold_steps(self._run)
+        return sources
+
+    def _steps(self) -> list[int]:
+        steps = runs.steps(self._run)
+        if not steps:
+            runs.check_can_hold_steps(self._run)
+        return steps
+
     def _newest(self, share: Callable[..., list[Any]], use: Callable[[Saved], Saved]) -> Saved | None:
         self.wait()
         problems = []
-        for step in reversed(share("a run's steps", lambda: runs.steps(self._run))[0]):
+        for step in reversed(share("a run's steps", self._steps)[0]):
             folder = runs.step_folder(self._run, step)
             try:
                 header = share("a run's manifest", partial(_header, folder, step))[0]

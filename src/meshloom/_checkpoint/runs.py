@@ -3,6 +3,7 @@
 import re
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import TypeVar
 
 from meshloom._checkpoint import manifest
@@ -12,6 +13,8 @@ from meshloom._checkpoint.store import Folder
 T = TypeVar("T")
 
 _PREFIX = "step-"
+# Where `meshloom train` keeps its run, under --out.
+_INNER = "checkpoints"
 
 
 def step_folder(run: Folder, step: int) -> Folder:
@@ -25,13 +28,33 @@ def steps(run: Folder) -> list[int]:
     return sorted(step for name, step in numbers.items() if name == _name(step))
 
 
+def run_in(folder: Folder) -> Folder | None:
+    """The folder with the steps that a restore from `folder` would read, if there are any."""
+    if steps(folder):
+        return folder
+    with suppress(CheckpointError):  # It may be a file.
+        if steps(folder / _INNER):
+            return folder / _INNER
+    return None
+
+
+def check_can_hold_steps(folder: Folder) -> None:
+    """Refuse a folder whose checkpoints a manager would overlook, and its steps hide or be hidden by."""
+    if manifest.generations(folder) and folder.read(manifest.NAME) is not None:
+        raise CheckpointError(
+            f"{folder} is a single checkpoint, not the folder of a run. Read it with ml.restore or loop.restore, "
+            "and give the CheckpointManager a folder of its own."
+        )
+    if (run := run_in(folder)) not in (None, folder):
+        raise CheckpointError(f"the steps of this run are in {run}. Give the CheckpointManager that folder.")
+
+
 def find(folder: Folder) -> list[Folder]:
     """The checkpoint at `folder`, or those of the run there, newest first."""
     if folder.read(manifest.NAME) is not None or manifest.generations(folder):
         return [folder]
-    for run in (folder, folder / "checkpoints"):
-        if found := steps(run):
-            return [step_folder(run, step) for step in reversed(found)]
+    if (run := run_in(folder)) is not None:
+        return [step_folder(run, step) for step in reversed(steps(run))]
     raise CheckpointError(f"there is no checkpoint at {folder}: it has no {manifest.NAME} and no saved steps")
 
 

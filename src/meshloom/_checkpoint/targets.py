@@ -48,7 +48,13 @@ class Target:
         else:
             fits = self.depends_on_value(entry) or dtypes.is_lossless(entry.stored, self.dtype)
         if not fits:
-            return f"saved as {entry.dtype}, which the target's {self.key or self.dtype} cannot hold exactly"
+            problem = f"saved as {entry.dtype}, which the target's {self.key or self.dtype} cannot hold exactly"
+            if self.buffer is not None and jax.dtypes.canonicalize_dtype(entry.stored) == self.dtype and not self.key:
+                problem += (
+                    ". To narrow it as JAX does, restore into the NumPy tree and build from that, as in "
+                    "ml.Loop(step, ml.restore(path, tree)); to keep it, set JAX_ENABLE_X64=1"
+                )
+            return problem
         if self.buffer is not None and jax.dtypes.canonicalize_dtype(self.dtype) != self.dtype:
             return f"JAX holds no {self.dtype} unless jax_enable_x64 is set; restore it into a NumPy array"
         return None

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from meshloom import _hosts
-from meshloom._checkpoint import grid, manifest
+from meshloom._checkpoint import grid, manifest, runs
 from meshloom._checkpoint.arrays import StoredArray
 from meshloom._checkpoint.errors import CheckpointError, DamagedError
 from meshloom._checkpoint.manifest import Manifest
@@ -95,6 +95,11 @@ class Save:
         return manifest.GENERATION_PREFIX + secrets.token_hex(8)
 
     def _check_destination(self, step: int | None) -> None:
+        if step is None and runs.run_in(self._folder) is not None:
+            raise CheckpointError(
+                f"cannot save {self._folder}: it is the folder of a run, whose steps this checkpoint would hide. "
+                "Choose another folder, or add a step with the CheckpointManager's save."
+            )
         data = self._folder.read(manifest.NAME)
         if data is None:
             return
