@@ -86,6 +86,21 @@ def test_only_leaves_with_rows_are_padded(table):
     assert scaled.dtype == jnp.bfloat16
 
 
+@pytest.mark.parametrize("mesh", ["data:2", "model:2"])
+@pytest.mark.parametrize(("tables", "run_at"), [((6, 4), [6, 4]), ((4, 4), [6])])
+def test_a_replicated_leaf_is_never_padded_and_may_be_absent(mesh, tables, run_at):
+    sizes = []
+
+    def fn(w, batch, mask):
+        sizes.append(len(mask))
+        return batch["x"] + batch["table"].sum()
+
+    loop = make_loop(mesh, batch_layouts={"table": None, "for_training": None})
+    batches = [{"x": np.zeros(rows), "table": np.ones(table)} for rows, table in zip((6, 4), tables, strict=True)]
+    assert loop.evaluate(fn, batches).tolist() == [tables[0]] * 6 + [tables[1]] * 4
+    assert sizes == run_at
+
+
 def test_results_are_fetched_a_bounded_number_of_batches_behind():
     events = []
 
@@ -112,6 +127,7 @@ def test_results_are_fetched_a_bounded_number_of_batches_behind():
         (lambda w, x, mask: x, [X, X[:, :2]], "cannot be joined"),
         (row_losses, [], "no batches"),
         (row_losses, {"x": X}, r"pass \[batch\]"),
+        (row_losses, (X, X[:, 0]), "tuple of arrays"),
         (row_losses, [1.0], "no rows"),
         (row_losses, [(X, X[:3])], "differ in their number of rows"),
     ],

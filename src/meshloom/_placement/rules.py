@@ -61,6 +61,17 @@ def resolve_layouts(
     return [None if spec is None else NamedSharding(mesh.jax_mesh, to_partition_spec(spec)) for spec in found]
 
 
+def rules_for(layouts: Any, paths: Sequence[str]) -> Any:
+    """`layouts` less its patterns that match none of `paths`."""
+    if not isinstance(layouts, Mapping):
+        return layouts
+    return {
+        pattern: layout
+        for pattern, layout in layouts.items()
+        if not isinstance(pattern, str) or any(matches(pattern, path) for path in paths)
+    }
+
+
 def batch_axis_of(layouts: Any) -> str:
     """The axis of a rule for "batch", or else "data"."""
     rules = dict(parse_pairs(layouts, _RULES_EXAMPLE)) if isinstance(layouts, str) else layouts

@@ -35,6 +35,11 @@ class Chunks:
             raise ValueError("run(None) would never end. Give steps=, or an iterable of batches.")
         if isinstance(batches, Mapping | str):
             raise ValueError("run takes an iterable of batches. For one batch, call loop.step(batch).")
+        if isinstance(batches, tuple) and _unlike_arrays(batches):
+            raise ValueError(
+                "A tuple of arrays that differ in shape or dtype looks like one batch, but each would be taken for "
+                "a batch of its own. Pass a list of batches, such as [(x, y)]."
+            )
         self._stream: Iterator[Any] = repeat(None) if batches is None else iter(batches)
         self._left = float("inf") if steps is None else checked_count("steps", steps, least=0)
         self._pace, self._shared = pace, shared
@@ -94,6 +99,11 @@ class Chunks:
         if self._failure is None:
             check_no_failure(failures)
         return min(counts) if not any(failures) and all_go_on(shapes, stacklevel=4) else 0
+
+
+def _unlike_arrays(items: tuple[Any, ...]) -> bool:
+    kinds = {(getattr(item, "shape", None), getattr(item, "dtype", None)) for item in items}
+    return len(kinds) > 1 and all(shape is not None for shape, _ in kinds)
 
 
 def agree_on_step(batch: Batch) -> None:

@@ -1,7 +1,7 @@
 """Evaluation: pad short batches, and bring each row's result to the host while the devices go on."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import closing
 from dataclasses import replace
 from typing import Any
@@ -12,9 +12,10 @@ import numpy as np
 from meshloom._placement.formats import Format, Placed, from_bits, spans_hosts, to_bits
 from meshloom._placement.mesh import Mesh
 from meshloom._placement.paths import flatten_with_paths
+from meshloom._placement.rules import resolve_layouts, rules_for
 from meshloom._runtime.batches import Batch
 from meshloom._runtime.chunks import Chunks, Pace
-from meshloom._runtime.rows import BatchFormats, Rows, as_placed, host_bits, with_rows
+from meshloom._runtime.rows import Rows, as_placed, host_bits, with_rows
 
 # How many batches may be left on the devices while the next is prepared.
 _IN_FLIGHT = 2
@@ -26,7 +27,7 @@ def evaluate(
     """The rows of `run(batch, mask)` for all the batches, as NumPy arrays in input order."""
     if batches is None or isinstance(batches, Mapping | str):
         raise ValueError("evaluate takes an iterable of batches. For one batch, pass [batch].")
-    padder, outfeed = _Padder(BatchFormats(mesh, batch_axis, batch_layouts)), _Outfeed()
+    padder, outfeed = _Padder(mesh, batch_axis, batch_layouts), _Outfeed()
     with closing(Chunks(batches, None, Pace(), shared=spans_hosts(mesh.jax_mesh))) as chunks:
         while chunk := chunks.peek(lambda batch: 1):
             batch, mask, count = padder.pad(chunk[0])
@@ -38,30 +39,47 @@ def evaluate(
 class _Padder:
     """Places batches, grown to the most rows seen so far."""
 
-    def __init__(self, formats: BatchFormats) -> None:
-        self._formats = formats
+    def __init__(self, mesh: Mesh, axis: str, layouts: Any) -> None:
+        self._mesh, self._axis, self._layouts = mesh, axis, layouts
+        self._known: dict[Hashable, tuple[list[Format], Rows]] = {}
         self._size = 0
         self._full: list[Format] = []
 
     def pad(self, batch: Batch) -> tuple[Any, Placed, int]:
         """The batch, its mask and its number of real rows."""
-        leaves, formats = list(batch.leaves), list(self._formats(batch))
-        rows = Rows.of(formats, self._formats.axis)
+        if batch.signature not in self._known:
+            self._known[batch.signature] = self._read(batch)
+        formats, rows = self._known[batch.signature]
         if rows.count >= self._size or len(formats) != len(self._full):
             self._size, self._full = rows.count, formats
+        size = self._size if self._can_grow(formats, rows) else rows.count
         # Repeating a real row, unlike zeros, cannot make a NaN that a multiplication by the mask would keep.
-        taken = np.minimum(np.arange(self._size), rows.count - 1)
-        for index, (format, full) in enumerate(zip(formats, self._full, strict=True)):
-            dim = rows.dims[index] or 0
-            sizes = format.shape[dim : dim + 1] + full.shape[dim : dim + 1]
-            if rows.count < self._size and sizes == (rows.count, self._size):
-                formats[index] = grown = with_rows(format, dim, self._size)
+        taken = np.minimum(np.arange(size), rows.count - 1)
+        leaves, formats = list(batch.leaves), list(formats)
+        for index, (format, full, dim) in enumerate(zip(formats, self._full, rows.dims, strict=True)):
+            if dim is not None and rows.count < size and full.shape[dim : dim + 1] == (size,):
+                formats[index] = grown = with_rows(format, dim, size)
                 leaves[index] = Placed(grown.put(host_bits(leaves[index]).take(taken, dim)), grown)
-        mask = Batch.of(np.arange(self._size) < rows.count)
+        mask = Batch.of(np.arange(size) < rows.count)
         return (
             as_placed(replace(batch, leaves=leaves), formats),
-            as_placed(mask, mask.formats(self._formats.mesh, self._formats.axis, None)),
+            as_placed(mask, mask.formats(self._mesh, self._axis, None)),
             rows.count,
+        )
+
+    def _read(self, batch: Batch) -> tuple[list[Format], Rows]:
+        paths = flatten_with_paths(batch.abstract())[0]
+        # The layouts are those of training, whose batches may have more leaves.
+        layouts = rules_for(self._layouts, paths)
+        formats = batch.formats(self._mesh, self._axis, layouts)
+        asked = resolve_layouts(paths, [format.shape for format in formats], self._mesh, layouts)
+        return formats, Rows.of(formats, self._axis, {i for i, layout in enumerate(asked) if layout is not None})
+
+    def _can_grow(self, formats: list[Format], rows: Rows) -> bool:
+        """Not if a leaf with no known rows changes its shape: it may be per example, or a table that must not grow."""
+        return all(
+            dim is not None or format.shape == full.shape
+            for format, full, dim in zip(formats, self._full, rows.dims, strict=True)
         )
 
 

@@ -1,6 +1,6 @@
 """Which dimension of each leaf of a batch counts its examples."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,22 +20,26 @@ class Rows:
     """None for a leaf that is not per example."""
 
     @classmethod
-    def of(cls, formats: Sequence[Format], axis: str) -> "Rows":
-        """Rows lie along the dimension that the batch axis splits, or else along the first."""
+    def of(cls, formats: Sequence[Format], axis: str, named: Collection[int] = ()) -> "Rows":
+        """Rows lie along the dimension that the batch axis splits, or else along the first.
+
+        The `named` leaves have a layout from the user, so they have rows only if it says so.
+        """
         split = [split_dim(format.spec, axis) for format in formats]
         leading = [(dim, f.shape[dim]) for f, dim in zip(formats, split, strict=True) if dim is not None]
-        sizes = leading or [(0, format.shape[0]) for format in formats if format.shape]
+        unnamed_first = sorted(range(len(formats)), key=lambda index: index in named)
+        sizes = leading or [(0, formats[index].shape[0]) for index in unnamed_first if formats[index].shape]
         if not sizes:
             raise ValueError("The batch has no rows: it needs an array with a first dimension of examples.")
         _, count = min(sizes, key=lambda pair: pair[0])
 
-        def row_dim(format: Format, dim: int | None) -> int | None:
+        def row_dim(index: int, format: Format, dim: int | None) -> int | None:
             if dim is not None and format.shape[dim] == count:
                 return dim
             replicated_on_request = leading and not any(format.spec) and not is_key(format.dtype)
-            return 0 if format.shape[:1] == (count,) and not replicated_on_request else None
+            return 0 if format.shape[:1] == (count,) and not replicated_on_request and index not in named else None
 
-        return cls(count, tuple(map(row_dim, formats, split)))
+        return cls(count, tuple(map(row_dim, range(len(formats)), formats, split)))
 
 
 class BatchFormats:
