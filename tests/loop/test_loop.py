@@ -199,6 +199,18 @@ def test_settings_may_be_in_any_object():
     assert ml.Loop(lambda state, _: (state, state.part[0]), settings, mesh=mesh).step() == 3
 
 
+def test_arrays_may_be_big_endian():
+    values, mesh = np.arange(4, dtype=">f4"), ml.Mesh("data:2")
+    assert ml.Loop(adding, values, mesh=mesh).step(values) == 1.5
+    assert ml.Variable(values, mesh=mesh).value.tolist() == [0, 1, 2, 3]
+    assert np.asarray(ml.replicate(jnp.sum, mesh)(values)).tolist() == [1, 5]
+
+
+def test_one_batch_is_not_run_as_two():
+    with pytest.raises(ValueError, match=r"\[\(x, y\)\]"):
+        counter().run((np.ones((4, 2)), np.ones(4)))
+
+
 def test_a_changed_container_is_named():
     loop = ml.Loop(lambda s, _: ({"a": {"b": tuple(s["a"]["b"])}}, None), {"a": {"b": [np.ones(2)]}})
     with pytest.raises(ValueError, match=r"returns <class 'tuple'> for <class 'list'> at 'a/b'"):

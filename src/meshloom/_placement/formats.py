@@ -45,9 +45,15 @@ def zeros(shape: tuple[int, ...], dtype: Any) -> jax.Array:
     return from_bits(jnp.zeros(bits.shape, bits.dtype), dtype)
 
 
+def native(value: Any) -> np.ndarray:
+    """`value` on the host in this machine's byte order, the only one that JAX takes."""
+    array = np.asarray(value)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
 def narrowed(value: Any, *, copy: bool = True) -> np.ndarray:
     """`value` on the host, in the dtype that JAX gives it. An error's text goes on from the leaf's name."""
-    array = np.asarray(value)
+    array = native(value)
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(
             f"is not an array of numbers ({type(value).__name__}, {array.dtype}). Convert it or leave it out."

@@ -94,8 +94,8 @@ def accumulate(
         )
     total = jnp.where(total > 0, total, 1)
     loss, gradients = loss / total, jax.tree.map(lambda g, p: (g / total).astype(p.dtype), gradients, params)
-    sums, aux_structure = jax.tree.flatten(aux)
-    aux = aux_structure.unflatten((x / total).astype(dtype) for x, dtype in zip(sums, aux_dtypes, strict=True))
+    means = [(x / total).astype(dtype) for x, dtype in zip(jax.tree.leaves(aux), aux_dtypes, strict=True)]
+    aux = jax.tree.unflatten(jax.tree.structure(aux), means)
     return (loss, aux) if has_aux else loss, gradients
 
 

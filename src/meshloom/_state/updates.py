@@ -11,7 +11,7 @@ from jax import lax
 
 from meshloom._compiler.levels import is_traced
 from meshloom._placement.dispatch import finish_on_cpu
-from meshloom._placement.formats import Format, is_key
+from meshloom._placement.formats import Format, is_key, native
 from meshloom._state.cell import Cell, place
 from meshloom._state.operators import Operators
 
@@ -25,7 +25,7 @@ def as_array(value: Any) -> Any:
         value = value._array()
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         return jnp.asarray(value)
-    return value if isinstance(value, jax.Array) else np.asarray(value)
+    return value if isinstance(value, jax.Array) else native(value)
 
 
 def cast(value: Any, dtype: Any, what: str) -> Any:
