@@ -104,8 +104,8 @@ HELP = """
 import sys
 from meshloom._cli.main import main
 
-for words in ([], ["train"], ["launch"], ["checkpoint"], ["checkpoint", "convert"], ["topology"], ["plan"]):
-    sys.argv = ["meshloom", *words, "--help"]
+for words in ([], ["train"], ["launch"], ["checkpoint"], ["checkpoint", "convert"], ["topology"], ["plan"], None):
+    sys.argv = ["meshloom", "--version"] if words is None else ["meshloom", *words, "--help"]
     try:
         main()
     except SystemExit as ended:
@@ -136,6 +136,7 @@ def test_help_loads_no_jax():
     (done,) = run_all([python(HELP)])
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Usage:") == 7
+    assert done.stdout.endswith(f"meshloom {ml.__version__}\n")
 
 
 @pytest.mark.processes

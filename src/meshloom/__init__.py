@@ -23,6 +23,8 @@ if _TYPE_CHECKING:
     from meshloom._state.replicate import replicate
     from meshloom._state.variable import Variable
 
+    __version__: str
+
 __all__ = [
     "CheckpointError",
     "CheckpointManager",
@@ -69,6 +71,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return _import_module("importlib.metadata").version("meshloom")
     if name == "models":
         return _import_module("meshloom.models")
     if name not in _HOMES:

@@ -71,6 +71,8 @@ def test_gpt2_is_the_124m_size(command):
         ("job.py", "names no function"),
         ("other.py:make_job", "no script 'other.py'"),
         ("job.py:absent", "defines no function 'absent'"),
+        ("job.py:step", "cannot be called with no arguments"),
+        ("job.py:make_job --mesh data:16", "--cpu-devices 16"),
         ("job.py:too_short", "must return (step, state, batch)"),
         ("job.py:make_job --batch 4", "are for --model"),
         ("job.py:make_job --out absent/plan.json", "folder that exists"),

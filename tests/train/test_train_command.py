@@ -232,6 +232,8 @@ def test_fine_tuning_starts_from_the_weights_and_uses_the_tokenizer(command, tmp
     )
     (tmp_path / "words.txt").write_text("cat " * 100)
     assert_refused(command(*arguments), "tokenizer.json")
+    # The default context gives way to the model's, so the next mistake is the one named.
+    assert_refused(command(*arguments[:3]), "tokenizer.json")
     assert_refused(command(*arguments, "--context", 9), "at most 8 tokens")
 
     words = ["?", "cat", *(f"word{index}" for index in range(21))]

@@ -3,8 +3,11 @@
 import os
 import sys
 from importlib import import_module
+from typing import Annotated
 
 import typer
+
+import meshloom
 
 _COMMANDS = ("train", "launch", "checkpoint", "topology", "plan")
 
@@ -19,10 +22,24 @@ def build_app() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
-    app.callback()(lambda: None)
+    app.callback()(_options)
     for name in _COMMANDS:
         import_module(f"meshloom._cli.{name}").register(app)
     return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"meshloom {meshloom.__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """`meshloom plan`: will it fit, and with which mesh?"""
 
+import inspect
 import json
+import math
 import os
 import runpy
 import sys
@@ -14,6 +16,7 @@ import typer
 from meshloom._cli.cache import cache_compilations
 from meshloom._cli.training.settings import PRECISIONS, choose
 from meshloom._hosts.environment import may_have_accelerator
+from meshloom._placement.axes import parse_axes
 
 _JOB_KEYS = ("step", "state", "batch", "layouts", "dims", "batch_layouts")
 _USAGE = "Give --model gpt2, or script.py:make_job, whose function returns (step, state, batch)."
@@ -50,7 +53,8 @@ def make_plan(
         raise ValueError(f"--memory is the GiB of one device, such as 14.5, not {memory}.")
     if out is not None and (out.is_dir() or not out.parent.is_dir()):
         raise ValueError(f"--out must name a file in a folder that exists, not {out}.")
-    if target.strip().lower() != "local":
+    is_local = target.strip().lower() == "local"
+    if not is_local:
         # Before a script's first use of JAX, which would load libtpu to look for chips.
         os.environ["TPU_SKIP_MDS_QUERY"] = "1"
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -64,6 +68,8 @@ def make_plan(
         ml.initialize(cpu_devices=cpu_devices)
     with redirect_stdout(sys.stderr):
         arguments = _from_script(job) if job else _gpt2(model or "", batch or 64, context, precision or "float32")
+        if mesh is not None and is_local:
+            _check_cpu_devices(mesh)
         with _progress() as progress:
             plan = ml.plan(
                 **arguments,
@@ -78,6 +84,17 @@ def make_plan(
     print(json.dumps(plan.to_dict()) if as_json else plan)
     if out is not None:
         plan.save(out)
+
+
+def _check_cpu_devices(mesh: str) -> None:
+    import jax
+
+    needed, present = abs(math.prod(parse_axes(mesh).values())), jax.device_count()
+    if needed > present and jax.default_backend() == "cpu":
+        raise ValueError(
+            f"The mesh {mesh} needs {needed} devices, but the local CPU has {present}. "
+            f"Pass --cpu-devices {needed}, or a --target with enough chips."
+        )
 
 
 @contextmanager
@@ -106,6 +123,13 @@ def _from_script(job: str) -> dict[str, Any]:
     make = runpy.run_path(file, run_name=Path(file).stem).get(name)
     if not callable(make):
         raise ValueError(f"{file} defines no function {name!r}.")
+    try:
+        inspect.signature(make).bind()
+    except TypeError as error:
+        raise ValueError(
+            f"{job} cannot be called with no arguments ({error}). Name a function that takes none and returns "
+            "(step, state, batch)."
+        ) from None
     made = make()
     if isinstance(made, tuple | list) and len(made) in (3, 4):
         made = dict(zip(_JOB_KEYS, made, strict=False))

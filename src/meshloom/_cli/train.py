@@ -48,7 +48,7 @@ def train(
     width: Annotated[int | None, _count("Model", "Of a new model.", 2**14, DEFAULT_SIZES["width"])] = None,
     layers: Annotated[int | None, _count("Model", "Of a new model.", 256, DEFAULT_SIZES["layers"])] = None,
     heads: Annotated[int | None, _count("Model", "Of a new model.", 256, DEFAULT_SIZES["heads"])] = None,
-    context: Annotated[int | None, _count("Model", "Tokens in a row.", 2**14, "32, or 64 with --from")] = None,
+    context: Annotated[int | None, _count("Model", "Tokens in a row.", 2**14, "32, or up to 64 with --from")] = None,
     batch: Annotated[
         int | None, _count("Training", "Rows a step, over all devices.", 2**16, "24, or 8 with --from")
     ] = None,
@@ -89,6 +89,7 @@ def train(
         source=source,
         sizes=DEFAULT_SIZES | sizes,
         context=context or (32 if source is None else 64),
+        context_is_default=context is None,
         steps=steps,
         seed=seed,
         batch=batch or (24 if source is None else 8),

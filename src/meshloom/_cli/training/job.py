@@ -1,6 +1,7 @@
 """The model, its text and its loop: the part of the command that any user of the library would write."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -54,8 +55,8 @@ def optimizer_state_on_host(optimizer: optax.GradientTransformation, params: Any
 
 class Job:
     def __init__(self, settings: Settings, mesh: ml.Mesh, display: Display) -> None:
-        self.settings = settings
         self.model, params = _make_model(settings)
+        self.settings = settings = replace(settings, context=min(settings.context, self.model.context))
         shapes = jax.eval_shape(lambda: self.model.init(jax.random.key(0)))
         self.weights = sum(leaf.size for leaf in jax.tree.leaves(shapes))
         if mesh.devices.flat[0].platform == "cpu":
@@ -144,6 +145,6 @@ def _make_model(settings: Settings) -> tuple[Any, Any]:
     model, params = ml.models.load(settings.source, compute_dtype=settings.precision)
     if not isinstance(model, ml.models.GPT2):
         raise ValueError(f"--from takes a GPT-2, such as distilbert/distilgpt2, but {settings.source} is a BERT")
-    if settings.context > model.context:
+    if settings.context > model.context and not settings.context_is_default:
         raise ValueError(f"{settings.source} reads at most {model.context} tokens; lower --context to that")
     return model, params

@@ -41,11 +41,12 @@ def run(settings: Settings, mesh: ml.Mesh, *, as_json: bool = False) -> int:
 
 class _Run:
     def __init__(self, settings: Settings, mesh: ml.Mesh, stack: ExitStack) -> None:
-        self.settings, self.mesh = settings, mesh
+        self.mesh = mesh
         self.leader = jax.process_index() == 0
         self.display = Display(leader=self.leader)
         with _hosts.compiling():  # A download or a long text is no stall.
             self.job = job = Job(settings, mesh, self.display)
+        self.settings = settings = job.settings
         self.facts = _facts(job)
         _hosts.agree("the training run", self.facts | {"--save-every": settings.save_every})
         self.display.say(

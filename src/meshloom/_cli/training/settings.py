@@ -37,6 +37,8 @@ class Settings:
     sizes: dict[str, int]
     """The width, layers and heads of a new model."""
     context: int
+    context_is_default: bool
+    """If so, it gives way to a published model that reads fewer tokens."""
     steps: int
     seed: int
     batch: int
