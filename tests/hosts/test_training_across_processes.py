@@ -130,8 +130,8 @@ def test_under_open_mpi_a_rank_that_exits_early_is_named_and_keeps_its_status(on
 
 
 @pytest.fixture(scope="module")
-def mistakes():
-    result = launch("-n", 2, "--", *WORKER, "--devices", 2, "--mistakes")
+def mistakes(tmp_path_factory):
+    result = launch("-n", 2, "--", *WORKER, "--devices", 2, "--mistakes", "--folder", tmp_path_factory.mktemp("saved"))
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -143,6 +143,13 @@ def test_a_disagreement_is_an_error_on_every_process(mistakes, fact):
     assert fact in first.partition("(")[0]
     assert "on rank 0" in first
     assert "on rank 1" in first
+
+
+@pytest.mark.parametrize(("mistake", "name"), [("values", "leaf 'w'"), ("seed", "state function")])
+def test_states_with_different_values_are_refused(mistakes, mistake, name):
+    first, second = records(mistakes, mistake)
+    assert first == second
+    assert name in first and "same seed" in first
 
 
 def test_a_lone_reader_gets_an_error_and_training_can_go_on(mistakes, one_device):

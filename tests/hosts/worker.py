@@ -85,7 +85,7 @@ def train(options):
         show("batch_policy", os.sched_getscheduler(0) == os.SCHED_BATCH)
 
 
-def make_mistakes():
+def make_mistakes(folder):
     rank = jax.process_index()
 
     def attempt(name, action):
@@ -100,6 +100,16 @@ def make_mistakes():
     attempt("mesh", lambda: first_step(mesh=["data:4", "data:2,model:2"][rank]))
     attempt("state", lambda: first_step(width=11 + rank))
     attempt("program", lambda: first_step(lambda state, batch: step(state, (batch[0] * (2 + rank), batch[1]))))
+
+    def keeping(state):
+        return ml.Loop(lambda state, _: (state, None), state, mesh=ml.Mesh("data:4"))
+
+    unseeded = keeping({"same": jnp.ones(3, jnp.bfloat16), "key": jax.random.key(0), "w": np.full(8, rank)})
+    attempt("values", unseeded.step)
+    attempt("seed", lambda: keeping(lambda: jax.random.normal(jax.random.key(rank), (8,))).run(None, steps=1))
+    ml.save(folder, {"w": np.arange(8, dtype=np.int32)})
+    unseeded.restore(folder, partial=True)
+    unseeded.step()
 
     loop = ml.Loop(step, first_state(), mesh=ml.Mesh("data:4"))
     show("loss", [0, float(loop.step(batch_at(0)))])
@@ -136,4 +146,4 @@ if __name__ == "__main__":
         )
     else:
         ml.initialize(cpu_devices=options.devices)
-    make_mistakes() if options.mistakes else train(options)
+    make_mistakes(options.folder) if options.mistakes else train(options)

@@ -10,12 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from meshloom._checkpoint.read import restore_into
+from meshloom._checkpoint.store import Location
 from meshloom._compiler.collectives import Replicas
 from meshloom._compiler.levels import is_traced
-from meshloom._placement.formats import Format, Placed, narrowed
+from meshloom._placement.formats import Format, Placed, narrowed, spans_hosts
 from meshloom._placement.mesh import Mesh
 from meshloom._placement.paths import flatten_with_paths
 from meshloom._placement.rules import resolve_layouts
+from meshloom._runtime.digests import Digests, check_same, take_digests
 from meshloom._runtime.sources import Promised, flatten_state, read_state
 from meshloom._runtime.storage import Storage, choose_storage
 from meshloom._state.cell import Cell, moved, place
@@ -61,6 +64,28 @@ class HeldState:
         for (i, array), storage in zip(arrays.items(), choose_storage(asked, replicas, update), strict=True):
             self._adopt(self._leaves[i], array, storage)
         self.closed_over: dict[Cell, Storage] = {}
+        self._unchecked: Digests | None = None
+        if spans_hosts(replicas.mesh):
+            self._unchecked = take_digests(paths, [arrays.get(i, value) for i, value in enumerate(contents)])
+
+    def check_processes(self) -> None:
+        """Raise unless all gave the same state. This waits for its first use, since a restore may replace it."""
+        if self._unchecked is not None:
+            check_same(self._unchecked)
+            self._unchecked = None
+
+    def restore(self, path: Location, *, partial: bool) -> bool:
+        """Fill the state from a checkpoint. Returns whether a Python number changed."""
+        sources = [leaf.cell and leaf.cell.source for leaf in self._leaves]
+        restored = flatten_state(restore_into(path, self.as_variables(), partial=partial))[1]
+        changed = False
+        for leaf, source, value in zip(self._leaves, sources, restored, strict=True):
+            replaced = value is not leaf.given if leaf.cell is None else leaf.cell.source is not source
+            if replaced and self._unchecked is not None:
+                self._unchecked.pop(leaf.path, None)
+            if leaf.cell is None and leaf.is_number and not _same(value, leaf.given):
+                leaf.given, changed = value, True
+        return changed
 
     def _asked(self, leaf: Any, array: Any, sharding: NamedSharding | None) -> Format:
         """The format that a leaf's layout asks for: by `layouts=`, or else its own."""
@@ -135,14 +160,6 @@ class HeldState:
             leaf.given if leaf.cell is None or isinstance(leaf.given, Variable) else Variable._wrap(leaf.cell)
             for leaf in self._leaves
         )
-
-    def take_numbers(self, restored: Any) -> bool:
-        """Take the Python numbers of a tree like `as_variables()`. Returns whether any differed."""
-        changed = False
-        for leaf, value in zip(self._leaves, flatten_state(restored)[1], strict=True):
-            if leaf.cell is None and leaf.is_number and not _same(value, leaf.given):
-                leaf.given, changed = value, True
-        return changed
 
     def constants_that_are(self, number: Any) -> dict[int, Any]:
         """The leaves that are this Python number, with the dtypes that `jax.jit` would give them."""

@@ -11,7 +11,6 @@ import jax
 import jax.numpy as jnp
 
 from meshloom import _hosts
-from meshloom._checkpoint.read import restore_into
 from meshloom._compiler.collectives import Replicas
 from meshloom._compiler.hlo import find_collectives
 from meshloom._placement.dispatch import finish_on_cpu
@@ -110,6 +109,7 @@ class Loop:
         """Run one step on the global batch. Returns its metrics, without waiting for accelerators."""
         checked = Batch.of(batch)
         if self._shared:
+            self._held.check_processes()
             agree_on_step(checked)
         program = self._program(checked)
         call = program.prepare(checked)
@@ -126,6 +126,7 @@ class Loop:
         """
         chunks = Chunks(batches, steps, self._pace, shared=self._shared)
         metrics = Metrics(self._pace)
+        self._held.check_processes()
         try:
             while chunk := chunks.peek(lambda batch: self._program(batch).capacity):
                 program = self._program(chunk[0])
@@ -144,6 +145,7 @@ class Loop:
 
         A short batch is padded, with `mask` false on the padding, and those rows are left out of the result.
         """
+        self._held.check_processes()
         return evaluate(self._evaluator(fn), batches, self._mesh, self._replicas.axis, self._batch_layouts)
 
     def explain(self, batch: Any = None) -> Report:
@@ -166,7 +168,7 @@ class Loop:
 
     def restore(self, path: str | os.PathLike[str], *, partial: bool = False) -> None:
         """Fill the state from a checkpoint. If that fails, the state is as it was."""
-        if self._held.take_numbers(restore_into(path, self._held.as_variables(), partial=partial)):
+        if self._held.restore(path, partial=partial):
             self._forget_programs()
 
     @contextmanager
@@ -178,6 +180,7 @@ class Loop:
             self._wait()
 
     def _checkpoint_tree(self) -> Any:
+        self._held.check_processes()
         outside = self._held.closed_over
         if any(program.cells[i] in outside for program in self._programs.values() for i in program.written):
             warnings.warn(

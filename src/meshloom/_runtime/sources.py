@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from meshloom._compiler import jaxprs
+from meshloom._compiler.graph import Graph
 from meshloom._compiler.levels import is_traced
 from meshloom._compiler.replay import replay
 from meshloom._placement.paths import flatten_with_paths
@@ -24,6 +25,8 @@ class Promised:
     dtype: Any
     weak_type: bool
     source: tuple[Initializer, int]
+    graph: Graph
+    """The whole function."""
 
 
 def flatten_state(tree: Any) -> tuple[list[str], list[Any], Any]:
@@ -54,7 +57,7 @@ def read_state(state: Any) -> tuple[list[str], list[Any], list[Any], Any]:
         value = graph.outputs[index]
         # A constant would be built into the program, and so be whole on every device.
         is_data = value.constant is not None and value.shape
-        promised = Promised(value.shape, value.dtype, contents[i].weak_type, (initializer, index))
+        promised = Promised(value.shape, value.dtype, contents[i].weak_type, (initializer, index), graph)
         contents[i] = value.constant if is_data else promised
     return paths, leaves, contents, structure
 
