@@ -175,7 +175,7 @@ def test_accumulate_weights_by_valid_tokens():
     batches = [{"x": draw(i, 16, 13), "valid": (np.arange(16) % 4 < 3) & (np.arange(16) > i)} for i in range(3)]
     params = draw(9, 13, 64, scale=0.1)
     expected = on_one_device(*training(lambda p, b: loss(p, b)[0], params, SGD), batches)
-    step, state = training(None, params, SGD, partial(ml.accumulate, loss, microbatches=4))
+    step, state = training(None, params, SGD, partial(ml.accumulate, loss, microbatches=4, weighted=True))
     assert_sent_once(assert_equal_to_one_device(step, state, batches, "data:2", expected=expected), state)
     with pytest.raises(ValueError, match="16 rows, which 3 microbatches"):
         ml.accumulate(loss, params, batches[0], microbatches=3)

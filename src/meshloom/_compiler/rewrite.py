@@ -19,6 +19,7 @@ from meshloom._compiler.batch_rules import REDUCTIONS
 from meshloom._compiler.collectives import Replicas
 from meshloom._compiler.graph import Graph, Node, Value, prune
 from meshloom._compiler.partials import Partials
+from meshloom._compiler.safeguards import guarded
 from meshloom._compiler.specs import split_dim, with_axis
 from meshloom._compiler.tables import is_sparse, sparse_scatter
 from meshloom._compiler.tidy import narrows
@@ -243,6 +244,7 @@ def _on_each_replica(
     inputs = [array if cut is None else replicas.cut(array, cut) for array, cut in zip(arrays, cuts, strict=True)]
     if node.name == "conv_general_dilated":
         # `vmap` would make it a grouped convolution, which XLA splits badly.
-        return replicas.each(lambda *xs: [lax.conv_general_dilated_p.bind(*xs, **node.params)], cuts, inputs)
+        convolve = guarded(node, lambda *xs: [lax.conv_general_dilated_p.bind(*xs, **node.params)], replicas.mesh)
+        return replicas.each(convolve, cuts, inputs)
     axes = tuple(0 if i in rows else cut for i, cut in enumerate(cuts))
     return [replicas.spread(result, 0) for result in jax.vmap(run, axes)(*inputs)]

@@ -11,11 +11,13 @@ import jax
 from meshloom._compiler import jaxprs
 from meshloom._compiler.batch_flow import follow_batch
 from meshloom._compiler.buckets import bucket
+from meshloom._compiler.callbacks import HeldErrors
 from meshloom._compiler.collectives import Replicas
 from meshloom._compiler.graph import Graph, prune
 from meshloom._compiler.partials import find_partials
 from meshloom._compiler.replay import replay
 from meshloom._compiler.rewrite import rewrite
+from meshloom._compiler.safeguards import safeguard
 from meshloom._compiler.specs import split_dim, spread_specs
 from meshloom._compiler.tables import look_up_in_shards
 from meshloom._compiler.tidy import cast_after_gathering, swap_products, tidy
@@ -30,6 +32,7 @@ class ShardedStep:
 
     graph: Graph
     notes: tuple[str, ...]
+    errors: HeldErrors
 
     def __call__(self, *values: Any) -> list[jax.Array]:
         return replay(self.graph, values)
@@ -59,9 +62,10 @@ def shard_step(
 ) -> ShardedStep:
     """`inputs` and `outputs` say how the jaxpr's arguments and results are stored."""
     graph = jaxprs.read(jaxpr)
-    notes = _constant_notes(graph)
+    safeguard(graph, replicas.mesh)
+    errors, notes = HeldErrors(graph), _constant_notes(graph)
     if replicas.count == 1:
-        return ShardedStep(graph, tuple(notes))
+        return ShardedStep(graph, tuple(notes), errors)
 
     dims = {
         value: dim
@@ -86,7 +90,7 @@ def shard_step(
         notes.append(f"Left to XLA, having no rule: {', '.join(sorted(flow.unknown))}.")
     if layerwise and not any(n.name == "all_gather" for node in graph.nodes for b in node.bodies for n in b.walk()):
         notes.append("No weights are stacked for a scan over layers, so 'layerwise' gathers them all at once.")
-    return ShardedStep(graph, tuple(notes))
+    return ShardedStep(graph, tuple(notes), errors)
 
 
 def _constant_notes(graph: Graph) -> list[str]:

@@ -1,0 +1,40 @@
+"""Hold back the errors of host callbacks until the program has ended.
+
+A callback runs for one device. If it raised there, the others would wait in their next collective until XLA
+aborted the process.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from meshloom._compiler.graph import Graph, Value
+
+_CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
+
+
+class HeldErrors:
+    """From the first error on, the callbacks of `graph` are skipped, and give zeros."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._error: Exception | None = None
+        for node in graph.walk():
+            if node.name in _CALLBACKS and node.run is not None:
+                node.run = partial(node.run, callback=self._guard(node.params["callback"], node.outputs))
+
+    def take(self) -> Exception | None:
+        error, self._error = self._error, None
+        return error
+
+    def _guard(self, callback: Callable[..., Any], outputs: Sequence[Value]) -> Callable[..., Any]:
+        def guarded(*arguments: Any) -> Any:
+            if self._error is None:
+                try:
+                    return callback(*arguments)
+                except Exception as error:
+                    self._error = error
+            return [np.zeros(value.shape, value.dtype) for value in outputs]
+
+        return guarded
