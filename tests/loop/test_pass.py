@@ -340,3 +340,11 @@ def test_a_constraint_in_the_step():
     step, state = training(loss, mlp_params(), SGD)
     layouts = {"0/w": (None, "model")}
     assert_equal_to_one_device(step, state, regression(), "data:2,model:2", expected=expected, layouts=layouts)
+
+
+@pytest.mark.parametrize("product", ["bi,bo->io", "bi,bo->oi", "bhi,bho->hio", "bij,bo->jio", "bti,bto->io"])
+def test_sums_over_many_rows_with_a_wide_left_factor(product):
+    sizes = {"b": 61, "t": 2, "h": 3, "i": 11, "j": 2, "o": 4}
+    batch = [draw(i, *map(sizes.get, factor)) for i, factor in enumerate(product.partition("-")[0].split(","))]
+    state = np.zeros([sizes[name] for name in product.partition(">")[2]], np.float32)
+    assert_equal_to_one_device(lambda s, b: (s + jnp.einsum(product, *b), ()), state, [batch], "data:3")

@@ -181,7 +181,7 @@ def test_a_failing_callback_loses_nothing(mesh):
         variable.assign(jax.pure_callback(fail, jax.ShapeDtypeStruct((), jnp.float32), variable.value))
 
     with pytest.raises(Exception, match="no such sensor"):
-        ml.replicate(fn, ml.Mesh("data:1"))()
+        ml.replicate(fn, mesh)()
     assert variable.value == 1
 
 

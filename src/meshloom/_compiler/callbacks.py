@@ -8,9 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 
+from meshloom import _hosts
 from meshloom._compiler.graph import Graph, Value
+from meshloom._placement.formats import spans_hosts
 
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
 
@@ -24,9 +27,15 @@ class HeldErrors:
             if node.name in _CALLBACKS and node.run is not None:
                 node.run = partial(node.run, callback=self._guard(node.params["callback"], node.outputs))
 
-    def take(self) -> Exception | None:
+    def release(self, mesh: jax.sharding.Mesh) -> None:
+        """Once a call has ended, raise its error, on every process so that all keep the same state."""
         error, self._error = self._error, None
-        return error
+        texts = _hosts.exchange("callbacks", error and repr(error)) if spans_hosts(mesh) else []
+        if error is not None:
+            raise error
+        for rank, text in enumerate(texts):
+            if text:
+                raise RuntimeError(f"A host callback failed on rank {rank} with {text}.")
 
     def _guard(self, callback: Callable[..., Any], outputs: Sequence[Value]) -> Callable[..., Any]:
         def guarded(*arguments: Any) -> Any:

@@ -15,12 +15,13 @@ from meshloom._compiler.callbacks import HeldErrors
 from meshloom._compiler.collectives import Replicas
 from meshloom._compiler.graph import Graph, prune
 from meshloom._compiler.partials import find_partials
+from meshloom._compiler.products import swap_products, transpose_less
 from meshloom._compiler.replay import replay
 from meshloom._compiler.rewrite import rewrite
 from meshloom._compiler.safeguards import safeguard
 from meshloom._compiler.specs import split_dim, spread_specs
 from meshloom._compiler.tables import look_up_in_shards
-from meshloom._compiler.tidy import cast_after_gathering, swap_products, tidy
+from meshloom._compiler.tidy import cast_after_gathering, tidy
 from meshloom._placement.formats import Format
 
 _LARGE_CONSTANT_BYTES = 2**20
@@ -75,6 +76,8 @@ def shard_step(
     swap_products(graph)
     prune(graph)
     flow = follow_batch(graph, dims, replicas.axis)
+    if replicas.platform == "cpu":
+        transpose_less(flow.sums, replicas.count)
     tidy(graph, flow.dims, layerwise=layerwise)
     partials = find_partials(graph, flow, layerwise=layerwise)
     stored = zip([*graph.outputs, *graph.inputs], [*outputs, *inputs], strict=True)

@@ -1,8 +1,6 @@
 """Rearrange a graph so that each weight reaches the batch under one name, and is gathered once."""
 
-from collections import Counter
 from collections.abc import Container
-from functools import partial
 from typing import Any
 
 from jax import lax
@@ -24,30 +22,6 @@ def tidy(graph: Graph, batch: Container[Value], *, layerwise: bool) -> None:
     _find_repeats(graph, batch, {}, aliases)
     substitute(graph, aliases)
     prune(graph)
-
-
-def swap_products(graph: Graph) -> None:
-    """JAX writes a dense layer's gradient as a product, transposed. Swapping the factors saves that copy."""
-    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.reads())])
-    products = {node.outputs[0]: node for node in graph.nodes if node.name == "dot_general"}
-    for node in graph.nodes:
-        for body in node.bodies:
-            swap_products(body)
-        if node.name != "transpose" or node.inputs[0] not in products or uses[node.inputs[0]] > 1:
-            continue
-        product = products[node.inputs[0]]
-        contracted, shared = product.params["dimension_numbers"]
-        left, rank = len(product.inputs[0].shape) - len(contracted[0]), len(node.outputs[0].shape)
-        swapped = (*range(len(shared[0])), *range(left, rank), *range(len(shared[0]), left))
-        precision = product.params["precision"]
-        if tuple(node.params["permutation"]) == swapped and not isinstance(precision, lax.DotAlgorithm):
-            assert product.run is not None
-            changes = {
-                "dimension_numbers": (contracted[::-1], shared[::-1]),
-                "precision": precision[::-1] if isinstance(precision, tuple) else precision,
-            }
-            node.name, node.inputs = product.name, product.inputs[::-1]
-            node.params, node.run = product.params | changes, partial(product.run, **changes)
 
 
 def cast_after_gathering(graph: Graph) -> None:

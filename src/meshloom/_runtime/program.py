@@ -114,20 +114,10 @@ class Program:
         written, results = compiled(*state, arguments)
         if self._may_fail:
             jax.block_until_ready((written, results))
-            self._raise_callback_error()
+            self._step.errors.release(self._replicas.mesh)
         for i, buffer in zip(self.written, written, strict=True):
             self.cells[i].commit(buffer, self.formats[i])
         return results
-
-    def _raise_callback_error(self) -> None:
-        """On every process, so that all keep the same state."""
-        error = self._step.errors.take()
-        texts = _hosts.exchange("callbacks", error and repr(error)) if spans_hosts(self._replicas.mesh) else []
-        if error is not None:
-            raise error
-        for rank, text in enumerate(texts):
-            if text:
-                raise RuntimeError(f"A callback of the step failed on rank {rank} with {text}.")
 
     def _one_step(self, written: list[Any], kept: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
         state = dict(zip([*self.written, *self._kept], [*written, *kept], strict=True))

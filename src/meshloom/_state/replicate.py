@@ -8,8 +8,11 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom import _hosts
-from meshloom._compiler.jaxprs import calls_host
-from meshloom._compiler.levels import as_function, is_staging, is_traced
+from meshloom._compiler import jaxprs
+from meshloom._compiler.callbacks import HeldErrors
+from meshloom._compiler.levels import is_staging, is_traced
+from meshloom._compiler.replay import replay
+from meshloom._compiler.safeguards import safeguard
 from meshloom._placement.dispatch import finish_on_cpu
 from meshloom._placement.formats import Format
 from meshloom._placement.mesh import Mesh
@@ -68,7 +71,10 @@ class Program:
         self.cells = self.written + [cell for cell in self.traced.cells if cell not in self.traced.written]
         self.argument_formats = list(map(self._argument_format, avals, outline.owners))
         # Python code in `fn` may raise after a donated variable has been overwritten.
-        self.may_fail = calls_host(self.traced.jaxpr)
+        self.may_fail = jaxprs.calls_host(self.traced.jaxpr)
+        self.graph = jaxprs.read(self.traced.jaxpr)
+        safeguard(self.graph, self.mesh)
+        self.errors = HeldErrors(self.graph)
         self.compiled: dict[tuple[Format, ...], Any] = {}
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
@@ -87,6 +93,7 @@ class Program:
             updated, results = self.compiled[formats](buffers[:count], buffers[count:], arguments)
             if self.may_fail:
                 jax.block_until_ready((updated, results))
+                self.errors.release(self.mesh)
             for cell, buffer, format in zip(self.written, updated, formats, strict=False):
                 cell.commit(buffer, format)
         finish_on_cpu(self.mesh, (updated, results))
@@ -104,10 +111,8 @@ class Program:
 
         def run(written: list[Any], read: list[Any], arguments: list[Any]) -> Any:
             buffers = dict(zip(self.cells, written + read, strict=True))
-            outputs = as_function(self.traced.jaxpr)(
-                *(format_of[cell].unpack(buffers[cell]) for cell in order),
-                *map(Format.unpack, self.argument_formats, arguments),
-            )
+            inputs = [format_of[cell].unpack(buffers[cell]) for cell in order]
+            outputs = replay(self.graph, [*inputs, *map(Format.unpack, self.argument_formats, arguments)])
             values = dict(zip(order, outputs, strict=False))
             return [format_of[cell].pack(values[cell]) for cell in self.written], outputs[len(order) :]
 
