@@ -1,6 +1,7 @@
 """The loop's own behaviour: state, batches, chunks, errors and interruptions."""
 
 import dataclasses
+import functools
 import itertools
 import json
 import signal
@@ -455,3 +456,29 @@ def test_a_state_of_many_tiny_leaves_stays_whole(leaves, size, split):
     report = loop.explain()
     assert report.device_bytes == leaves * size * (1 if split else 4)
     assert {leaf.reason for leaf in report.leaves} == {None if split else "too small to be worth splitting"}
+
+
+def test_a_table_that_a_setting_caches_is_no_hidden_state():
+    class Settings:
+        @functools.cached_property
+        def table(self):
+            return np.arange(3.0)
+
+    def step(state, _):
+        return (state[0] + state[1].table, state[1]), None
+
+    settings = Settings()
+    for _ in range(2):
+        loop = ml.Loop(step, (np.ones(3, np.float32), settings), mesh=ml.Mesh("data:2"))
+        loop.step()
+        np.testing.assert_array_equal(loop.state[0], [1, 2, 3])
+
+
+def test_accumulate_under_strict_promotion():
+    def loss(weight, x):
+        return (x * weight).mean(), len(x)
+
+    with jax.numpy_dtype_promotion("strict"):
+        rows = jnp.arange(4, dtype=jnp.bfloat16)
+        _, gradient = ml.accumulate(loss, jnp.bfloat16(2), rows, microbatches=2, weighted=True)
+    assert (gradient.dtype, gradient) == (jnp.bfloat16, 1.5)

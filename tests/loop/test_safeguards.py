@@ -92,3 +92,32 @@ def test_a_callback_that_raises_before_a_collective_loses_nothing(callback):
         loop.step(np.full(6, 9.0))
     loop.step(np.ones(6))
     assert (loop.steps, loop.state[0]) == (1, 7)
+
+
+def test_a_callback_that_raises_does_not_keep_a_while_loop_going():
+    def refuse(time):
+        raise ValueError("not today")
+
+    def step(state, _):
+        return lax.while_loop(lambda t: t < 1, lambda t: jax.pure_callback(refuse, t, t) + 0.25, state), None
+
+    with pytest.raises(Exception, match="not today"):
+        ml.Loop(step, np.float32(0), mesh=ml.Mesh("data:1")).step()
+
+
+@pytest.mark.parametrize(
+    ("rows", "bounds", "mesh"),
+    [(3, (2, 3, 3), "data:3,model:2"), (4, (0, 4, 3), "data:3,model:2"), (17, (8, 15, 2), "data:4")],
+)
+def test_a_strided_slice_of_the_batch(rows, bounds, mesh):
+    check(lambda x, _: lax.slice_in_dim(x, *bounds), (rows, 2), mesh)
+
+
+def test_the_kernel_gradient_of_a_transposed_convolution():
+    def gradient(x, _):
+        def loss(kernel):
+            return jnp.sin(lax.conv_transpose(x, kernel, (2, 1), "SAME")).mean()
+
+        return jax.grad(loss)(draw(1, 2, 3, 3, 2))
+
+    check(gradient, (3, 6, 7, 3), "data:2,model:2", ("model", "data"))

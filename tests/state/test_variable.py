@@ -183,3 +183,6 @@ def test_an_in_place_operator_is_refused_since_it_would_write_nothing():
     with pytest.raises(TypeError, match="assign_add"):
         variable += 1
     assert variable.value == 1
+    copy = jax.tree.map(lambda x: x, variable)
+    copy += 1
+    assert (copy, variable.value) == (2, 1)

@@ -19,10 +19,15 @@ _CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
 
 
 class HeldErrors:
-    """From the first error on, the callbacks of `graph` are skipped, and give zeros."""
+    """From the first error on, the callbacks of `graph` are skipped, and give zeros.
+
+    Zeros might keep a `while` loop from ever ending, so the callbacks of a graph that has one are left alone.
+    """
 
     def __init__(self, graph: Graph) -> None:
         self._error: Exception | None = None
+        if any(node.name == "while" for node in graph.walk()):
+            return
         for node in graph.walk():
             if node.name in _CALLBACKS and node.run is not None:
                 node.run = partial(node.run, callback=self._guard(node.params["callback"], node.outputs))

@@ -40,6 +40,13 @@ def _dynamic_slice(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
     return lambda *xs: run(*xs[:arrays], *map(clamped, xs[arrays:], node.inputs[arrays:], limits))
 
 
+def _slice(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
+    """A strided slice that leaves a device with nothing to take comes from the wrong place."""
+    strides = zip(node.params["strides"] or (), node.outputs[0].shape, strict=False)
+    dims = [dim for dim, (stride, size) in enumerate(strides) if stride > 1 and size < mesh.size]
+    return _whole_throughout(run, dims, mesh)
+
+
 def _pool_gradient(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
     """Windows that overlap across two devices lose part of their gradient."""
     windows = zip(node.params["window_dimensions"], node.params["window_strides"], strict=True)
@@ -47,9 +54,18 @@ def _pool_gradient(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
 
 
 def _convolution(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
-    """With a kernel that is split in space, XLA adds up the devices that hold the same piece too."""
-    spatial = node.params["dimension_numbers"].rhs_spec[2:]
-    return lambda image, kernel: run(image, _whole(kernel, spatial, mesh))
+    """With a kernel that is split in space, XLA adds up the devices that hold the same piece too.
+
+    It also misplaces the pieces of a split image that is spread out, as in a transposed convolution.
+    """
+    left, right, out = (spec[2:] for spec in node.params["dimension_numbers"])
+    spread = [i for i, factor in enumerate(node.params["lhs_dilation"]) if factor > 1]
+
+    def convolve(image: Any, kernel: Any) -> list[Any]:
+        (result,) = run(_whole(image, [left[i] for i in spread], mesh), _whole(kernel, right, mesh))
+        return [_whole(result, [out[i] for i in spread], mesh)]
+
+    return convolve
 
 
 def _fft(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
@@ -59,9 +75,9 @@ def _fft(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
 
 
 def _pad(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
-    """XLA aborts on a split dimension that is both spread out and cropped."""
+    """Spreading a split dimension out, as the gradient of a strided slice does, may misplace it or abort."""
     config = node.params["padding_config"]
-    return _whole_throughout(run, [dim for dim, (*ends, gap) in enumerate(config) if gap and min(ends) < 0], mesh)
+    return _whole_throughout(run, [dim for dim, (_, _, gap) in enumerate(config) if gap], mesh)
 
 
 def _scatter(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
@@ -98,4 +114,5 @@ _GUARDS: dict[str, Callable[[Node, Run, jax.sharding.Mesh], Run]] = {
     "fft": _fft,
     "pad": _pad,
     "select_and_scatter_add": _pool_gradient,
+    "slice": _slice,
 }

@@ -74,11 +74,11 @@ def accumulate(
             lambda params: _read_result(loss_fn(params, microbatch), weighted, has_aux), params, has_aux=True
         )
         aux_dtypes[:] = [leaf.dtype for leaf in jax.tree.leaves(aux)]
-        scale = jnp.asarray(weight, jnp.promote_types(loss.dtype, jnp.float32))
+        scale = jnp.asarray(weight, _wide(loss).dtype)
         sums = jax.tree.map(_wide, (loss, pull_back(jnp.ones_like(loss))[0], aux))
         if weighted:
             # The mean of no tokens is NaN, which a weight of zero would not remove.
-            sums = jax.tree.map(lambda x: jnp.where(scale > 0, x * scale, 0), sums)
+            sums = jax.tree.map(lambda x: jnp.where(scale > 0, x * scale.astype(x.dtype), 0), sums)
         return sums, scale
 
     if microbatches == 1:
@@ -93,8 +93,12 @@ def accumulate(
             length=microbatches,
         )
     total = jnp.where(total > 0, total, 1)
-    loss, gradients = loss / total, jax.tree.map(lambda g, p: (g / total).astype(p.dtype), gradients, params)
-    means = [(x / total).astype(dtype) for x, dtype in zip(jax.tree.leaves(aux), aux_dtypes, strict=True)]
+
+    def mean(summed: jax.Array, dtype: Any) -> jax.Array:
+        return (summed / total.astype(summed.dtype)).astype(dtype)
+
+    loss, gradients = loss / total, jax.tree.map(lambda g, p: mean(g, p.dtype), gradients, params)
+    means = list(map(mean, jax.tree.leaves(aux), aux_dtypes))
     aux = jax.tree.unflatten(jax.tree.structure(aux), means)
     return (loss, aux) if has_aux else loss, gradients
 
@@ -128,7 +132,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _wide(array: jax.Array) -> jax.Array:
-    return array.astype(jnp.promote_types(array.dtype, jnp.float32))
+    return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
 
 
 def _cut(path: str, leaf: Any, count: int) -> jax.Array | None:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -63,7 +64,9 @@ def _members(holder: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"[{key!r}]", value) for key, value in holder.items())
     elif isinstance(holder, list | tuple | deque):
         yield from ((f"[{index}]", value) for index, value in enumerate(holder))
-    yield from ((f".{name}", value) for name, value in getattr(holder, "__dict__", {}).items())
+    for name, value in getattr(holder, "__dict__", {}).items():
+        if not isinstance(getattr(type(holder), name, None), cached_property):
+            yield f".{name}", value
     for base in type(holder).__mro__:
         slots = vars(base).get("__slots__", ())
         for name in [slots] if isinstance(slots, str) else slots:

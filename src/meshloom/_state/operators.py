@@ -21,6 +21,8 @@ def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
 
 
 def _refuse_in_place(self: Any, other: Any) -> Any:
+    if self._cell is None:
+        return NotImplemented  # A copy cannot be written, so it acts as an array.
     raise TypeError(
         "An operator such as += would rebind the name and leave the variable as it is. To write the variable, "
         "call assign, assign_add or assign_sub; for a new array, write x = v + 1."

@@ -74,7 +74,8 @@ class Program:
         self.may_fail = jaxprs.calls_host(self.traced.jaxpr)
         self.graph = jaxprs.read(self.traced.jaxpr)
         safeguard(self.graph, self.mesh)
-        self.errors = HeldErrors(self.graph)
+        # Processes may differ in their callbacks, so they cannot meet to share an error.
+        self.errors = None if self.mesh.is_multi_process else HeldErrors(self.graph)
         self.compiled: dict[tuple[Format, ...], Any] = {}
 
     def __call__(self, arrays: Sequence[Any]) -> Any:
@@ -93,7 +94,8 @@ class Program:
             updated, results = self.compiled[formats](buffers[:count], buffers[count:], arguments)
             if self.may_fail:
                 jax.block_until_ready((updated, results))
-                self.errors.release(self.mesh)
+                if self.errors is not None:
+                    self.errors.release(self.mesh)
             for cell, buffer, format in zip(self.written, updated, formats, strict=False):
                 cell.commit(buffer, format)
         finish_on_cpu(self.mesh, (updated, results))
