@@ -121,3 +121,12 @@ def test_the_kernel_gradient_of_a_transposed_convolution():
         return jax.grad(loss)(draw(1, 2, 3, 3, 2))
 
     check(gradient, (3, 6, 7, 3), "data:2,model:2", ("model", "data"))
+
+
+@pytest.mark.parametrize("kind", ["max", "min", "add"])
+def test_a_scatter_of_a_batch_that_does_not_divide(kind):
+    def scatter(x, start):
+        indices = np.array([-1, 1, 0, 1, 1, 3, -1]) + start
+        return getattr(x.at[indices], kind)(1.5 * jnp.take(x, indices[::-1], 0, mode="clip"))
+
+    check(scatter, (3, 10, 5), "data:3,model:2", ("data", None, "model"))

@@ -81,16 +81,28 @@ def _pad(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
 
 
 def _scatter(node: Node, run: Run, mesh: jax.sharding.Mesh) -> Run:
-    """In JAX 0.10, XLA aborts if it has to pad indices that are not int32, as those of a sort's gradient."""
-    given, limit = np.iinfo(node.inputs[1].dtype), int(np.iinfo(np.int32).max)
-    if given.dtype == np.int32 or max(node.inputs[0].shape, default=0) >= limit:
-        return run
+    """If the updates are split unevenly, XLA scatters their padding too."""
+    numbers = node.params["dimension_numbers"]
 
     def scatter(target: Any, indices: Any, updates: Any, **changes: Any) -> Sequence[Any]:
-        clipped = jnp.clip(indices, max(given.min, -limit), min(given.max, limit))
-        return run(target, clipped.astype(np.int32), updates, **changes)
+        uneven = [
+            dim
+            for dim, size in enumerate(indices.shape[:-1])
+            if size % mesh.size and dim not in numbers.scatter_indices_batching_dims
+        ]
+        indexed = [dim for dim in range(jnp.ndim(updates)) if dim not in numbers.update_window_dims]
+        indices = _whole(_as_int32(indices, max(jnp.shape(target), default=0)), uneven, mesh)
+        return run(target, indices, _whole(updates, [indexed[dim] for dim in uneven], mesh), **changes)
 
     return scatter
+
+
+def _as_int32(indices: Any, extent: int) -> Any:
+    """In JAX 0.10, XLA aborts if it has to pad other indices, such as those of a sort's gradient."""
+    given, limit = np.iinfo(indices.dtype), int(np.iinfo(np.int32).max)
+    if given.dtype == np.int32 or extent >= limit:
+        return indices
+    return jnp.clip(indices, max(given.min, -limit), min(given.max, limit)).astype(np.int32)
 
 
 def _whole_throughout(run: Run, dims: Container[int], mesh: jax.sharding.Mesh) -> Run:
