@@ -16,11 +16,11 @@ def measure(rounds):
     from jax.experimental import multihost_utils
 
     import meshloom as ml
-    from meshloom import _hosts
+    from meshloom import _cluster
 
     ml.initialize()
     ways = {
-        "side channel": lambda: _hosts.exchange("step", [1, "int32[8, 64]", None, 1]),
+        "side channel": lambda: _cluster.exchange("step", [1, "int32[8, 64]", None, 1]),
         "process_allgather": lambda: multihost_utils.process_allgather(np.arange(4)),
     }
     seconds = {name: [] for name in ways}

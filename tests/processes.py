@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from meshloom._hosts import wire
+from meshloom._cluster import wire
 
 WORKER = [sys.executable, str(Path(__file__).parent / "hosts" / "worker.py")]
 MESHLOOM = [sys.executable, "-m", "meshloom"]

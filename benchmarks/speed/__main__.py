@@ -21,7 +21,7 @@ from speed import report  # noqa: E402
 from speed.settings import PEERS, SETTINGS  # noqa: E402
 from speed.worker import work  # noqa: E402
 
-from meshloom._hosts.environment import gpu_count, may_have_accelerator  # noqa: E402
+from meshloom._cluster.environment import gpu_count, may_have_accelerator  # noqa: E402
 
 # JAX shares a GPU with PyTorch, asks no metadata server, and PyTorch's profiler keeps quiet.
 _DEFAULTS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TPU_SKIP_MDS_QUERY": "1", "KINETO_LOG_LEVEL": "6"}

@@ -12,7 +12,7 @@ from speed.jax_peers import compile_step
 import meshloom as ml
 from meshloom._compiler.collectives import Replicas
 from meshloom._compiler.sharding import shard_step
-from meshloom._placement.formats import Format
+from meshloom._layout.formats import Format
 
 
 def compile_times(job, mesh, rounds):

@@ -9,19 +9,19 @@ if _TYPE_CHECKING:
     from meshloom._checkpoint.manager import CheckpointManager
     from meshloom._checkpoint.read import restore
     from meshloom._checkpoint.write import save
-    from meshloom._placement.assignment import assign_devices
-    from meshloom._placement.layout import Layout, shard
-    from meshloom._placement.mesh import Mesh
-    from meshloom._placement.tiles import partition
-    from meshloom._placement.topology import Topology
+    from meshloom._cluster.initialize import initialize
+    from meshloom._feeds.infeed import Infeed
+    from meshloom._layout.layout import Layout, shard
+    from meshloom._layout.mesh import Mesh
+    from meshloom._layout.tiles import partition
+    from meshloom._loop.loop import Loop
+    from meshloom._ops.accumulate import accumulate
     from meshloom._planner.plan import plan
     from meshloom._planner.result import Plan
-    from meshloom._runtime.accumulate import accumulate
-    from meshloom._runtime.cluster import initialize
-    from meshloom._runtime.infeed import Infeed
-    from meshloom._runtime.loop import Loop
     from meshloom._state.replicate import replicate
     from meshloom._state.variable import Variable
+    from meshloom._topology.assignment import assign_devices
+    from meshloom._topology.topology import Topology
 
     __version__: str
 
@@ -51,22 +51,22 @@ __all__ = [
 _HOMES = {
     "CheckpointError": "_checkpoint.errors",
     "CheckpointManager": "_checkpoint.manager",
-    "Infeed": "_runtime.infeed",
-    "Layout": "_placement.layout",
-    "Loop": "_runtime.loop",
-    "Mesh": "_placement.mesh",
+    "Infeed": "_feeds.infeed",
+    "Layout": "_layout.layout",
+    "Loop": "_loop.loop",
+    "Mesh": "_layout.mesh",
     "Plan": "_planner.result",
-    "Topology": "_placement.topology",
+    "Topology": "_topology.topology",
     "Variable": "_state.variable",
-    "accumulate": "_runtime.accumulate",
-    "assign_devices": "_placement.assignment",
-    "initialize": "_runtime.cluster",
-    "partition": "_placement.tiles",
+    "accumulate": "_ops.accumulate",
+    "assign_devices": "_topology.assignment",
+    "initialize": "_cluster.initialize",
+    "partition": "_layout.tiles",
     "plan": "_planner.plan",
     "replicate": "_state.replicate",
     "restore": "_checkpoint.read",
     "save": "_checkpoint.write",
-    "shard": "_placement.layout",
+    "shard": "_layout.layout",
 }
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import meshloom as ml
-from meshloom._runtime import outfeed
+from meshloom._feeds import outfeed
 
 RANDOM = np.random.default_rng(0)
 W = RANDOM.normal(size=(5, 3)).astype(np.float32)

@@ -14,8 +14,8 @@ from oracle import assert_trees_close
 from safetensors.numpy import load_file, save_file
 
 import meshloom as ml
-from meshloom._placement.paths import flatten_with_paths
-from meshloom._placement.rules import matches
+from meshloom._base.paths import flatten_with_paths
+from meshloom._layout.patterns import matches
 
 TINY = Path(__file__).parents[1] / "data" / "tiny_models"
 EXPECTED = json.loads((TINY / "expected.json").read_text())

@@ -8,7 +8,7 @@ from planner import convnet, gpt, training_job
 
 import meshloom as ml
 from meshloom._compiler.hlo import Collective
-from meshloom._placement.rules import resolve_layouts
+from meshloom._layout.patterns import resolve_layouts
 from meshloom._planner.estimate import Estimator, ring_seconds
 from meshloom._planner.job import Job, Options
 from meshloom._planner.proposal import propose_layouts

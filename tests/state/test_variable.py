@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_array_equal
 
 import meshloom as ml
-from meshloom._placement.formats import Format
+from meshloom._layout.formats import Format
 from meshloom._state import updates
 
 TABLE = np.arange(17 * 16, dtype=np.float32).reshape(17, 16)

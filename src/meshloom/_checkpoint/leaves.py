@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshloom._base.paths import flatten_with_paths
 from meshloom._checkpoint.errors import CheckpointError
-from meshloom._placement.formats import Placed
-from meshloom._placement.paths import flatten_with_paths
+from meshloom._layout.formats import Placed
 from meshloom._state.outline import is_live, is_variable
 from meshloom._state.variable import Variable
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from meshloom._base.counts import checked_count
 from meshloom._checkpoint import manifest, read, runs
 from meshloom._checkpoint.errors import CheckpointError, DamagedError, bulleted
 from meshloom._checkpoint.leaves import is_loop
@@ -20,7 +21,6 @@ from meshloom._checkpoint.parallel import alone, together
 from meshloom._checkpoint.sources import Source, collect, wants_narrowing
 from meshloom._checkpoint.store import Folder, Location
 from meshloom._checkpoint.write import Save
-from meshloom._placement.counts import checked_count
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from meshloom import _hosts
+from meshloom import _cluster
 from meshloom._checkpoint.errors import CheckpointError, DamagedError
 
 Task = Callable[[], None]
@@ -42,14 +42,14 @@ def together(topic: str, work: Callable[[], Any]) -> list[Any]:
     """Run `work` on every process and return its JSON results by rank. If it fails on one, all raise."""
     failure = None
     try:
-        with _hosts.compiling():  # Slow storage is not a stall.
+        with _cluster.compiling():  # Slow storage is not a stall.
             outcome = {"result": work()}
-    except _hosts.HostError:
+    except _cluster.HostError:
         raise
     except Exception as error:
         failure = error
         outcome = {"error": str(error) or repr(error), "damaged": isinstance(error, DamagedError)}
-    outcomes = _hosts.exchange(topic, outcome)
+    outcomes = _cluster.exchange(topic, outcome)
     failed = [rank for rank, outcome in enumerate(outcomes) if "error" in outcome]
     if not failed:
         return [outcome["result"] for outcome in outcomes]

@@ -13,8 +13,8 @@ from meshloom._checkpoint import dtypes, grid
 from meshloom._checkpoint.errors import CheckpointError
 from meshloom._checkpoint.leaves import Leaf, Leaves, is_loop, is_python_number
 from meshloom._checkpoint.manifest import Entry
-from meshloom._placement.formats import Placed, to_bits
-from meshloom._placement.tiles import clip
+from meshloom._layout.formats import Placed, to_bits
+from meshloom._layout.tiles import clip
 from meshloom._state.cell import create
 from meshloom._state.opaque import REGISTER, hidden_array
 from meshloom._state.outline import is_live

@@ -14,8 +14,8 @@ from meshloom._checkpoint import dtypes, grid
 from meshloom._checkpoint.arrays import Destination
 from meshloom._checkpoint.leaves import is_python_number
 from meshloom._checkpoint.manifest import Entry
-from meshloom._placement.formats import Format, Placed, abstract_bits, from_bits, is_key
-from meshloom._placement.tiles import clip
+from meshloom._layout.formats import Format, Placed, abstract_bits, from_bits, is_key
+from meshloom._layout.tiles import clip
 from meshloom._state.variable import Variable
 
 # A CPU device adopts memory that is aligned so, and copies any other.

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshloom import _hosts
+from meshloom import _cluster
 from meshloom._checkpoint import grid, manifest, runs
 from meshloom._checkpoint.arrays import StoredArray
 from meshloom._checkpoint.errors import CheckpointError, DamagedError
@@ -50,7 +50,7 @@ class Save:
             f"the leaf {path!r}": f"{entry.folder}: {entry.stored_dtype}{entry.shape} by {entry.chunk_shape}"
             for path, entry in self._manifest.by_path().items()
         }
-        _hosts.agree("the contents of a save", {"the step": header.step, **facts})
+        _cluster.agree("the contents of a save", {"the step": header.step, **facts})
 
     def snapshot(self) -> None:
         """Copy this process's tiles to the host, after which their buffers may be donated."""

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from meshloom._placement.text import size_text, table_text
+from meshloom._base.text import size_text, table_text
 
 _Path = Annotated[str, typer.Argument(help="A checkpoint or a run's folder: local, s3:// or gs://.")]
 _AnyPath = Annotated[str, typer.Argument(help="A checkpoint, a run, safetensors or a TensorFlow prefix.")]

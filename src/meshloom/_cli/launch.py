@@ -31,7 +31,7 @@ def launch(
     pin: Annotated[bool, Option(help="Give each process its own cores, if there are enough.")] = True,
 ) -> None:
     """Start several processes as one job, such as: meshloom launch -n 2 -- python train.py"""
-    from meshloom._runtime import launcher
+    from meshloom._cluster import launcher
 
     settings = launcher.Launch(
         command=command,

@@ -13,10 +13,10 @@ from typing import Annotated, Any
 
 import typer
 
+from meshloom._base.axes import parse_axes
 from meshloom._cli.cache import cache_compilations
 from meshloom._cli.training.settings import PRECISIONS, choose
-from meshloom._hosts.environment import may_have_accelerator
-from meshloom._placement.axes import parse_axes
+from meshloom._cluster.environment import may_have_accelerator
 
 _JOB_KEYS = ("step", "state", "batch", "layouts", "dims", "batch_layouts")
 _USAGE = "Give --model gpt2, or script.py:make_job, whose function returns (step, state, batch)."

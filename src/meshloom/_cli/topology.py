@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from meshloom._placement.assignment import DeviceAssignment
-    from meshloom._placement.topology import Topology
+    from meshloom._topology.assignment import DeviceAssignment
+    from meshloom._topology.topology import Topology
 
 
 def register(app: typer.Typer) -> None:
@@ -29,8 +29,8 @@ def show_topology(
     as_json: Annotated[bool, typer.Option("--json", help="Print the assignment as JSON.")] = False,
 ) -> None:
     """Assign replicas to the chips of a topology, and draw them with hop counts."""
-    from meshloom._placement.assignment import assign_devices
-    from meshloom._placement.drawing import draw_svg, draw_text, summary
+    from meshloom._topology.assignment import assign_devices
+    from meshloom._topology.drawing import draw_svg, draw_text, summary
 
     assignment = assign_devices(
         _load(name),
@@ -50,7 +50,7 @@ def show_topology(
 
 
 def _load(name: str) -> "Topology":
-    from meshloom._placement.topology import Topology
+    from meshloom._topology.topology import Topology
 
     if name == "local":
         return Topology.local()

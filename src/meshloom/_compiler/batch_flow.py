@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 
 from meshloom._compiler.batch_rules import Sum, follow, has_rule
-from meshloom._compiler.graph import Graph, Node, Value
 from meshloom._compiler.specs import split_dim
-from meshloom._placement.formats import to_spec
+from meshloom._graph.graph import Graph, Node, Value
+from meshloom._layout.formats import to_spec
 
 
 @dataclass

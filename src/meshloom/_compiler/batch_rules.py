@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from meshloom._compiler.graph import Node
+from meshloom._graph.graph import Node
 
 Dims = Sequence[int | None]
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from meshloom._compiler.collectives import Replicas
-from meshloom._compiler.graph import Graph, Node, Value
+from meshloom._graph.graph import Graph, Node, Value
 
 # Joining costs a copy, which for a large array takes longer than the message that it saves.
 _SMALL_BYTES = 2**18

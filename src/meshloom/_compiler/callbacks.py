@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshloom import _hosts
-from meshloom._compiler.graph import Graph, Value
-from meshloom._placement.formats import spans_hosts
+from meshloom import _cluster
+from meshloom._graph.graph import Graph, Value
+from meshloom._layout.formats import spans_hosts
 
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
 
@@ -35,7 +35,7 @@ class HeldErrors:
     def release(self, mesh: jax.sharding.Mesh) -> None:
         """Once a call has ended, raise its error, on every process so that all keep the same state."""
         error, self._error = self._error, None
-        texts = _hosts.exchange("callbacks", error and repr(error)) if spans_hosts(mesh) else []
+        texts = _cluster.exchange("callbacks", error and repr(error)) if spans_hosts(mesh) else []
         if error is not None:
             raise error
         for rank, text in enumerate(texts):

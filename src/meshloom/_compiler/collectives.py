@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom._compiler.specs import split_dim
-from meshloom._placement.formats import Format, Spec, spans_hosts, to_partition_spec
+from meshloom._layout.formats import Format, Spec, spans_hosts, to_partition_spec
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from meshloom._compiler.batch_flow import BatchFlow
-from meshloom._compiler.graph import Graph, Node, Value
+from meshloom._graph.graph import Graph, Node, Value
 
 _REARRANGING = frozenset(["copy", "reshape", "sharding_constraint", "squeeze", "transpose"])
 

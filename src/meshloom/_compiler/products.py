@@ -7,7 +7,7 @@ from typing import Any
 
 from jax import lax
 
-from meshloom._compiler.graph import Graph, Node
+from meshloom._graph.graph import Graph, Node
 
 
 def swap_products(graph: Graph) -> None:

@@ -17,13 +17,13 @@ from jax import lax
 from meshloom._compiler.batch_flow import BatchFlow
 from meshloom._compiler.batch_rules import REDUCTIONS
 from meshloom._compiler.collectives import Replicas
-from meshloom._compiler.graph import Graph, Node, Value, prune
 from meshloom._compiler.partials import Partials
 from meshloom._compiler.safeguards import guarded
 from meshloom._compiler.specs import split_dim, with_axis
 from meshloom._compiler.tables import is_sparse, sparse_scatter
 from meshloom._compiler.tidy import narrows
-from meshloom._placement.formats import Spec, is_key
+from meshloom._graph.graph import Graph, Node, Value, prune
+from meshloom._layout.formats import Spec, is_key
 
 # A sum that lines up with no leaf of the state is still reduced into shards from this many elements on.
 _LARGE = 2**16

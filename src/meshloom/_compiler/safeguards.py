@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom._compiler.batch_rules import SCATTERS
-from meshloom._compiler.graph import Graph, Node, Value
+from meshloom._graph.graph import Graph, Node, Value
 
 Run = Callable[..., Sequence[Any]]
 

@@ -8,21 +8,21 @@ from typing import Any
 
 import jax
 
-from meshloom._compiler import jaxprs
 from meshloom._compiler.batch_flow import follow_batch
 from meshloom._compiler.buckets import bucket
 from meshloom._compiler.callbacks import HeldErrors
 from meshloom._compiler.collectives import Replicas
-from meshloom._compiler.graph import Graph, prune
 from meshloom._compiler.partials import find_partials
 from meshloom._compiler.products import swap_products, transpose_less
-from meshloom._compiler.replay import replay
 from meshloom._compiler.rewrite import rewrite
 from meshloom._compiler.safeguards import safeguard
 from meshloom._compiler.specs import split_dim, spread_specs
 from meshloom._compiler.tables import look_up_in_shards
 from meshloom._compiler.tidy import cast_after_gathering, tidy
-from meshloom._placement.formats import Format
+from meshloom._graph import jaxprs
+from meshloom._graph.graph import Graph, prune
+from meshloom._graph.replay import replay
+from meshloom._layout.formats import Format
 
 _LARGE_CONSTANT_BYTES = 2**20
 

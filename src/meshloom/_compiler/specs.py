@@ -5,8 +5,8 @@ from collections import defaultdict, deque
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from meshloom._compiler.batch_rules import BARRIERS, ELEMENTWISE
-from meshloom._compiler.graph import Graph, Node, Value
-from meshloom._placement.formats import Spec
+from meshloom._graph.graph import Graph, Node, Value
+from meshloom._layout.formats import Spec
 
 # For each dimension of one value, the dimension of another whose split it takes.
 _Mapping = Sequence[int | None]

@@ -7,8 +7,8 @@ from functools import partial
 from typing import Any
 
 from meshloom._compiler.collectives import Replicas
-from meshloom._compiler.graph import Graph, Node, Value, prune
-from meshloom._placement.formats import Spec
+from meshloom._graph.graph import Graph, Node, Value, prune
+from meshloom._layout.formats import Spec
 
 _LARGE_TABLE = 2**20
 _SPARSENESS = 8

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax import lax
 
-from meshloom._compiler.graph import Graph, Node, Value, prune, substitute
+from meshloom._graph.graph import Graph, Node, Value, prune, substitute
 
 
 def narrows(node: Node) -> bool:

@@ -4,9 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from meshloom._compiler.graph import Graph, Node, Value
 from meshloom._compiler.hlo import Collective
-from meshloom._placement.formats import Spec
+from meshloom._graph.graph import Graph, Node, Value
+from meshloom._layout.formats import Spec
 from meshloom._planner.strands import Dim
 from meshloom._planner.targets import Chip
 from meshloom._planner.workload import Workload, flops

@@ -9,16 +9,16 @@ import jax
 import numpy as np
 from jax import lax
 
-from meshloom._compiler import jaxprs
 from meshloom._compiler.batch_flow import BatchFlow, follow_batch
 from meshloom._compiler.specs import split_dim
-from meshloom._placement.formats import zeros
-from meshloom._placement.mesh import Mesh
-from meshloom._runtime.batches import Batch
-from meshloom._runtime.explain import Leaf
-from meshloom._runtime.held import NUMBERS, is_array
-from meshloom._runtime.loop import Loop
-from meshloom._runtime.sources import read_state
+from meshloom._feeds.batches import Batch
+from meshloom._graph import jaxprs
+from meshloom._layout.formats import zeros
+from meshloom._layout.mesh import Mesh
+from meshloom._loop.explain import Leaf
+from meshloom._loop.held import NUMBERS, is_array
+from meshloom._loop.loop import Loop
+from meshloom._loop.sources import read_state
 from meshloom._state.outline import is_live
 from meshloom._state.scope import Traced
 from meshloom._state.variable import Variable

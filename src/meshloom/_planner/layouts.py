@@ -5,9 +5,9 @@ from typing import Any
 
 from jax.sharding import NamedSharding, PartitionSpec
 
-from meshloom._placement.axes import parse_pairs
-from meshloom._placement.layout import Layout
-from meshloom._placement.rules import batch_axis_of
+from meshloom._base.axes import parse_pairs
+from meshloom._layout.layout import Layout
+from meshloom._layout.patterns import batch_axis_of
 
 
 def plain(rules: Any) -> Any:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from meshloom._placement.counts import checked_count
-from meshloom._placement.mesh import Mesh
+from meshloom._base.counts import checked_count
+from meshloom._layout.mesh import Mesh
+from meshloom._loop.storage import UPDATES
 from meshloom._planner.job import Job, Options
 from meshloom._planner.layouts import axes_of, plain
 from meshloom._planner.proposal import propose_layouts
@@ -14,7 +15,6 @@ from meshloom._planner.result import Plan
 from meshloom._planner.search import Guess, Search, guesses_on
 from meshloom._planner.targets import Target, find_target
 from meshloom._planner.workload import Workload
-from meshloom._runtime.storage import UPDATES
 
 _COMPILES = 3
 # The TPU compiler can take minutes over one large program.

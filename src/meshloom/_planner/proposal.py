@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from meshloom._compiler.graph import Value
-from meshloom._placement.rules import matches
-from meshloom._placement.slots import find_weights
+from meshloom._graph.graph import Value
+from meshloom._layout.patterns import matches
+from meshloom._layout.slots import find_weights
 from meshloom._planner.strands import PRODUCTS, Dim
 from meshloom._planner.workload import Workload
 

@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from meshloom._base.axes import axes_text
+from meshloom._base.text import size_text, table_text
 from meshloom._compiler.hlo import Collective
-from meshloom._placement.axes import axes_text
-from meshloom._placement.mesh import Mesh
-from meshloom._placement.text import size_text, table_text
+from meshloom._layout.mesh import Mesh
 from meshloom._planner.job import Options
 from meshloom._planner.layouts import plain
 from meshloom._planner.targets import Chip

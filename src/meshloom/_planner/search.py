@@ -8,12 +8,12 @@ from functools import cached_property
 
 import jax
 
+from meshloom._loop.explain import Leaf
 from meshloom._planner.estimate import Estimator, ring_seconds
 from meshloom._planner.job import Job, Options
 from meshloom._planner.result import Candidate, LargeArray
 from meshloom._planner.targets import Chip
 from meshloom._planner.workload import Workload
-from meshloom._runtime.explain import Leaf
 
 # How many more candidates than were asked for to compile while none has fitted.
 _RETRIES = 3

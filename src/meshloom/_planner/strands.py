@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from meshloom._compiler.batch_rules import BARRIERS, ELEMENTWISE, Sum, follow
-from meshloom._compiler.graph import Graph, Node, Value
+from meshloom._graph.graph import Graph, Node, Value
 
 Dim = tuple[Value, int]
 

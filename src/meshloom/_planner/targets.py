@@ -12,8 +12,8 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from meshloom._hosts.environment import core_count, memory_bytes
-from meshloom._placement.topology import Topology
+from meshloom._cluster.environment import core_count, memory_bytes
+from meshloom._topology.topology import Topology
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from meshloom._compiler.batch_flow import BatchFlow
 from meshloom._compiler.batch_rules import REDUCTIONS, SCATTERS
-from meshloom._compiler.graph import Graph, Node, Value
+from meshloom._graph.graph import Graph, Node, Value
 from meshloom._planner.strands import PRODUCTS, Strands
 
 # XLA fuses all other operations into their neighbours.

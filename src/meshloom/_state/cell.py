@@ -8,9 +8,9 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.sharding import NamedSharding
 
-from meshloom import _hosts
-from meshloom._placement.formats import Format
-from meshloom._placement.transfer import converter, same_devices
+from meshloom import _cluster
+from meshloom._layout.formats import Format
+from meshloom._layout.transfer import converter, same_devices
 
 
 class Initializer:
@@ -139,7 +139,7 @@ def _create_together(cells: Sequence[Cell], mesh: jax.sharding.Mesh) -> None:
         return [cell.format.pack(values[cell]) for cell in pending]
 
     program = jax.jit(make_all, out_shardings=[cell.format.sharding for cell in pending])
-    with _hosts.compiling():
+    with _cluster.compiling():
         buffers = program(*(buffer for buffer, _ in ready.values()))
     for cell, buffer in zip(pending, buffers, strict=True):
         cell.commit(buffer, cell.format)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshloom._compiler.levels import as_function, is_traced
-from meshloom._placement.formats import Placed, is_key
+from meshloom._graph.levels import as_function, is_traced
+from meshloom._layout.formats import Placed, is_key
 from meshloom._state.cell import Cell, Initializer, convert, lazy_cell, place
 from meshloom._state.options import Options
 from meshloom._state.rows import copies

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshloom._placement.formats import Placed
-from meshloom._placement.layout import Layout
-from meshloom._placement.mesh import Mesh
+from meshloom._layout.formats import Placed
+from meshloom._layout.layout import Layout
+from meshloom._layout.mesh import Mesh
 from meshloom._state.variable import Variable
 
 REGISTER = "Register its class, as with jax.tree_util.register_dataclass, or use a dict."

@@ -6,9 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from meshloom._placement.formats import Format, Placed, to_spec
-from meshloom._placement.layout import Layout
-from meshloom._placement.mesh import Mesh
+from meshloom._layout.formats import Format, Placed, to_spec
+from meshloom._layout.layout import Layout
+from meshloom._layout.mesh import Mesh
 from meshloom._state.replicas import AXIS
 
 _SYNCHRONIZATIONS = ("on_write", "on_read")

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshloom._placement.formats import Placed
+from meshloom._layout.formats import Placed
 from meshloom._state.variable import Variable
 
 

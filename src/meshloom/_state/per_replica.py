@@ -13,8 +13,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from meshloom._placement.mesh import Mesh, tracing_for
-from meshloom._placement.paths import flatten_with_paths
+from meshloom._base.paths import flatten_with_paths
+from meshloom._layout.mesh import Mesh, tracing_for
 from meshloom._state.cell import Cell
 from meshloom._state.outline import Outline, is_array, is_copy, is_variable, take_arrays
 from meshloom._state.replicas import AXIS, Replicas, agree, varies

@@ -7,17 +7,17 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from meshloom import _hosts
-from meshloom._compiler import jaxprs
+from meshloom import _cluster
+from meshloom._base.signals import uninterrupted
 from meshloom._compiler.callbacks import HeldErrors
-from meshloom._compiler.levels import is_staging, is_traced
-from meshloom._compiler.replay import replay
 from meshloom._compiler.safeguards import safeguard
-from meshloom._placement.dispatch import finish_on_cpu
-from meshloom._placement.formats import Format
-from meshloom._placement.mesh import Mesh
+from meshloom._graph import jaxprs
+from meshloom._graph.levels import is_staging, is_traced
+from meshloom._graph.replay import replay
+from meshloom._layout.dispatch import finish_on_cpu
+from meshloom._layout.formats import Format
+from meshloom._layout.mesh import Mesh
 from meshloom._state.cell import create, moved, place
-from meshloom._state.interrupts import uninterrupted
 from meshloom._state.outline import Outline, take_arrays
 from meshloom._state.per_replica import run_replicas
 from meshloom._state.replicas import AXIS
@@ -81,7 +81,7 @@ class Program:
     def __call__(self, arrays: Sequence[Any]) -> Any:
         formats = tuple(moved(cell.home, self.mesh) for cell in self.cells)
         if formats not in self.compiled:
-            with _hosts.compiling():
+            with _cluster.compiling():
                 self.compiled[formats] = self._compile(formats)
         # Arguments are not donated, so one that is already in place needs no copy.
         arguments = [x if f.is_buffer(x) else place(x, f) for x, f in zip(arrays, self.argument_formats, strict=True)]

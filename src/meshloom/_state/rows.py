@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshloom._placement.dispatch import jit_to
-from meshloom._placement.formats import Format
+from meshloom._layout.dispatch import jit_to
+from meshloom._layout.formats import Format
 from meshloom._state.replicas import AXIS
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import jax
 
-from meshloom._compiler.levels import trace_level
-from meshloom._placement.formats import zeros
+from meshloom._graph.levels import trace_level
+from meshloom._layout.formats import zeros
 from meshloom._state.cell import Cell, abandon
 
 # JAX caches the trace of an inner `jit` or `scan`, with whatever it closed over. This context is part of

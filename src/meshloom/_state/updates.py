@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from meshloom._compiler.levels import is_traced
-from meshloom._placement.dispatch import finish_on_cpu
-from meshloom._placement.formats import Format, is_key, native
+from meshloom._graph.levels import is_traced
+from meshloom._layout.dispatch import finish_on_cpu
+from meshloom._layout.formats import Format, is_key, native
 from meshloom._state.cell import Cell, place
 from meshloom._state.operators import Operators
 

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from meshloom._compiler.levels import is_staging, is_traced
-from meshloom._placement.formats import Format
-from meshloom._placement.layout import Layout
-from meshloom._placement.mesh import Mesh
+from meshloom._graph.levels import is_staging, is_traced
+from meshloom._layout.formats import Format
+from meshloom._layout.layout import Layout
+from meshloom._layout.mesh import Mesh
 from meshloom._state import rows, updates
 from meshloom._state.cell import Cell, place
 from meshloom._state.initial import make_cell, read_initial

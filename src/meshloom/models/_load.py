@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshloom._base.paths import flatten_with_paths
 from meshloom._checkpoint import safetensors_files
-from meshloom._placement.paths import flatten_with_paths
 from meshloom.models._bert import BERT
 from meshloom.models._gpt2 import GPT2
 from meshloom.models._layers import Params

@@ -11,7 +11,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from meshloom._placement.text import size_text
+from meshloom._base.text import size_text
 
 
 class Display:

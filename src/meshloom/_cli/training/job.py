@@ -11,13 +11,13 @@ import numpy as np
 import optax
 
 import meshloom as ml
+from meshloom._base.text import size_text
 from meshloom._cli.training.corpus import Corpus
 from meshloom._cli.training.display import Display
 from meshloom._cli.training.settings import Settings
 from meshloom._cli.training.text import read_text
 from meshloom._cli.training.tokens import ByteTokenizer, tokenizer_for
-from meshloom._hosts.environment import memory_bytes
-from meshloom._placement.text import size_text
+from meshloom._cluster.environment import memory_bytes
 
 _HELD_OUT_BATCHES = 8
 _SAMPLE_WINDOW, _SAMPLE_CHOICES, _SAMPLE_TEMPERATURE = 64, 20, 0.7

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 import meshloom as ml
-from meshloom import _hosts
+from meshloom import _cluster
 from meshloom._cli.training.display import Display, print_summary
 from meshloom._cli.training.job import Job
 from meshloom._cli.training.records import Records, summary_writer_class
@@ -44,11 +44,11 @@ class _Run:
         self.mesh = mesh
         self.leader = jax.process_index() == 0
         self.display = Display(leader=self.leader)
-        with _hosts.compiling():  # A download or a long text is no stall.
+        with _cluster.compiling():  # A download or a long text is no stall.
             self.job = job = Job(settings, mesh, self.display)
         self.settings = settings = job.settings
         self.facts = _facts(job)
-        _hosts.agree("the training run", self.facts | {"--save-every": settings.save_every})
+        _cluster.agree("the training run", self.facts | {"--save-every": settings.save_every})
         self.display.say(
             f"Training {job.weights:,} weights on {job.corpus.size:,} {job.tokenizer.unit}, "
             f"on the {mesh.devices.flat[0].platform.upper()} mesh {mesh}"
@@ -148,7 +148,7 @@ class _Run:
                 if self.step == traced.stop - 1:
                     tracing.close()
                 # Every process must stop at the same step, and take the next burst at the same length.
-                reports = _hosts.exchange("the next steps", [max(signals, default=0), seconds])
+                reports = _cluster.exchange("the next steps", [max(signals, default=0), seconds])
                 stopped_by, seconds = (max(column) for column in zip(*reports, strict=True))
                 burst = min(max(int(count * _BURST_SECONDS / seconds), 1), _LONGEST_BURST)
                 if stopped_by or self.step in (next_save, settings.steps):

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshloom._hosts.environment import core_count, process_count
-from meshloom._placement.axes import parse_axes
+from meshloom._base.axes import parse_axes
+from meshloom._cluster.environment import core_count, process_count
 
 # Peak learning rates for the default model. Published weights take a fiftieth.
 LEARNING_RATES = {

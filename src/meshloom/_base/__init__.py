@@ -1,0 +1,1 @@
+"""What every package needs: paths, counts, sizes as text, signals."""

@@ -1,0 +1,234 @@
+"""One process's end of the side channel: its calls, its heartbeats, and its exit when the job fails."""
+
+import atexit
+import faulthandler
+import itertools
+import json
+import math
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from meshloom._cluster import wire
+from meshloom._cluster.faults import Fault, HostError, Timeouts, report
+from meshloom._cluster.hub import Hub
+from meshloom._cluster.ledger import Ledger, died, silent
+
+# After a fault, the time for the main thread to unwind. One that is inside a collective never will.
+_UNWIND_SECONDS = 3.0
+# The time for news of another rank's death to arrive, before an exception is taken for our own fault.
+_NEWS_SECONDS = 0.5
+# How long a process that has finished waits for the others before it says so.
+_NOTICE_SECONDS = 10.0
+
+
+class Activity:
+    """What this process is doing, as its heartbeats tell it."""
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.compilations: set[object] = set()
+
+
+activity = Activity()
+
+
+class Channel:
+    def __init__(self, rank: int, count: int, timeouts: Timeouts) -> None:
+        self.rank, self.count, self.timeouts = rank, count, timeouts
+        self.order = list(range(count))
+        """The rank of each JAX process index. TPUs number their hosts themselves."""
+        self._hub: Hub | None = None
+        self._line: wire.Line | None = None
+        self._tickets = itertools.count()
+        self._waiting: dict[int, SimpleQueue[list[Any] | Fault]] = {}
+        self._fault: Fault | None = None
+        self._failed = threading.Event()
+        self._failing = threading.Lock()
+        self._hub_silence = 0.0
+        self._notice_at = math.inf
+        self._hub_compiling = self._hub_closing = self._forked = False
+
+    def host(self, listener: socket.socket) -> None:
+        """Start as rank 0."""
+        self._hub = Hub(listener, Ledger(self.count, self.timeouts), self._receive)
+        self._send("hello")
+        self._start(self._hub.serve)
+
+    def join(self, host: str, port: int) -> None:
+        """Start as any other rank."""
+        deadline = time.monotonic() + self.timeouts.startup
+        while True:
+            self._line = line = wire.connect(host, port, self.timeouts.startup)
+            self._send("hello", rank=self.rank, count=self.count)
+            line.socket.settimeout(min(self.timeouts.startup, 30))
+            while (messages := line.receive()) == []:
+                pass
+            if messages and messages[0].get("type") == "welcome":
+                break
+            line.socket.close()
+            if messages and messages[0].get("type") == "fault":
+                raise HostError(Fault(**messages[0]["fault"]))
+            if time.monotonic() > deadline:
+                address = wire.format_address(host, port)
+                message = f"what listens at {address} is not rank 0 of this job. Choose another port."
+                raise HostError(Fault("absent", [0], message))
+            time.sleep(0.2)
+        line.socket.settimeout(None)
+        self._start(lambda: self._listen(line, messages))
+
+    def set_timeouts(self, timeouts: Timeouts) -> None:
+        self.timeouts = timeouts
+        if self._hub is not None:
+            self._hub.ledger.timeouts = timeouts
+
+    def exchange(self, topic: str, payload: Any = None) -> list[Any]:
+        if self._forked:
+            raise RuntimeError("a forked child is not part of the job, and cannot talk to its processes")
+        ticket = next(self._tickets)
+        answers = self._waiting[ticket] = SimpleQueue()
+        try:
+            if self._fault is not None:
+                answers.put(self._fault)
+            else:
+                blocking = threading.current_thread() is threading.main_thread()
+                self._send("call", topic=topic, ticket=ticket, payload=payload, blocking=blocking)
+            answer = answers.get()
+        except BaseException:
+            self._send("withdraw", topic=topic, ticket=ticket)
+            raise
+        finally:
+            del self._waiting[ticket]
+        if isinstance(answer, Fault):
+            raise HostError(answer)
+        return [answer[rank] for rank in self.order]
+
+    def _start(self, receiver: Callable[[], None]) -> None:
+        for target in (receiver, self._beat):
+            threading.Thread(target=target, name="meshloom-channel", daemon=True).start()
+        # Handlers run last in, first out, so this one runs before JAX's waits for the other processes.
+        atexit.register(self._leave)
+        os.register_at_fork(after_in_child=self._disown)
+
+    def _send(self, type: str, **fields: Any) -> None:
+        data = wire.encode({"type": type, "step": activity.step, "compiling": bool(activity.compilations), **fields})
+        if self._hub is not None:
+            self._hub.handle(0, json.loads(data))
+        elif self._line is not None:
+            self._line.send(data)
+
+    def _listen(self, line: wire.Line, messages: list[wire.Message] | None) -> None:
+        while messages is not None:
+            for message in messages:
+                self._receive(message)
+            messages = line.receive()
+        if self._hub_closing:
+            self._refuse_all(Fault("exited", [0], "rank 0 has exited, so no more can be done together"))
+        else:
+            self._fail(died(0))
+
+    def _receive(self, message: wire.Message) -> None:
+        self._hub_silence = 0
+        match message["type"]:
+            case "result":
+                self._answer(message["tickets"][self.rank], message["payloads"])
+            case "refusal":
+                fault = Fault(**message["fault"])
+                report(fault)
+                for rank, ticket in message["calls"]:
+                    if rank == self.rank:
+                        self._answer(ticket, fault)
+            case "beat":
+                self._hub_compiling = message["compiling"]
+            case "closing":
+                self._hub_closing = True
+            case "fault":
+                self._fail(Fault(**message["fault"]))
+
+    def _answer(self, ticket: int, answer: list[Any] | Fault) -> None:
+        if answers := self._waiting.get(ticket):
+            answers.put(answer)
+
+    def _refuse_all(self, fault: Fault) -> None:
+        self._fault = self._fault or fault
+        for ticket in list(self._waiting):
+            self._answer(ticket, self._fault)
+
+    def _beat(self) -> None:
+        # Time is counted in beats, so a job that is suspended as a whole wakes up with no rank stalled.
+        while not self._failed.wait(seconds := self.timeouts.heartbeat):
+            self._send("beat", seconds=seconds)
+            self._hub_silence += seconds
+            limit = self.timeouts.silence(self._hub_compiling)
+            if self._hub_silence > limit and self._fault is None:
+                self._fail(silent(0, limit))
+            if time.monotonic() > self._notice_at:
+                self._notice_at = math.inf
+                _say(f"rank {self.rank} has exited, and waits for the other processes to end")
+        time.sleep(_UNWIND_SECONDS)
+        self._exit()
+
+    def _fail(self, fault: Fault) -> None:
+        with self._failing:
+            if self._failed.is_set():
+                return
+            _say(f"ending the job because {fault}")
+            if fault.kind == "stalled" and self.rank in fault.ranks:
+                faulthandler.dump_traceback(2)
+            report(fault)
+            self._fault = fault
+            self._failed.set()
+        self._refuse_all(fault)
+
+    def _leave(self) -> None:
+        if self._forked:
+            return
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        # If another rank's exit is the cause, leave as it did: it can then end with its own status.
+        if isinstance(error, HostError) and error.fault.kind == "exited":
+            error = None
+        if error is not None and not self._failed.wait(_NEWS_SECONDS):
+            summary = f"{type(error).__name__}: {error}".splitlines()[0].removesuffix(": ")
+            fault = Fault("failed", [self.rank], f"rank {self.rank} failed with {summary}")
+            fault = error.fault if isinstance(error, HostError) else fault
+            self._send("fault", fault=asdict(fault))
+            if not self._failed.wait(_UNWIND_SECONDS):
+                self._fail(fault)
+        elif error is not None and not isinstance(error, HostError):
+            # Gloo's connection errors name no rank, and would be the last thing on the screen.
+            _say(f"the job ended because {self._fault}")
+        if self._failed.is_set():
+            self._exit()
+        self._send("leave")
+        self._notice_at = time.monotonic() + _NOTICE_SECONDS
+
+    def _exit(self) -> NoReturn:
+        """End at once. An ordinary exit would wait in JAX for processes that are gone."""
+        # Flushing can block, so a watchdog ends the process if this takes too long.
+        faulthandler.dump_traceback_later(_UNWIND_SECONDS, exit=True, file=2)
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        if self._hub is not None:
+            # JAX aborts the workers when rank 0 goes, which would cut their error messages short.
+            self._hub.deserted.wait(_UNWIND_SECONDS / 2)
+        os._exit(1)
+
+    def _disown(self) -> None:
+        """In a forked child, such as a data loader's, whose copies of the sockets would hide our death."""
+        self._forked = True
+        for connection in self._hub.sockets() if self._hub else [self._line.socket] if self._line else []:
+            connection.close()
+
+
+def _say(text: str) -> None:
+    # Not through `sys.stderr`, whose lock a stalled thread may hold.
+    with suppress(OSError):
+        os.write(2, f"meshloom: {text}\n".encode())

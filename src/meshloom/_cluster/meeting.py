@@ -1,0 +1,62 @@
+"""Open the side channel in a job that JAX has already joined, by sharing its address over the devices."""
+
+import json
+import socket
+import threading
+from contextlib import suppress
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from meshloom._cluster import environment, wire
+from meshloom._cluster.channel import Channel, activity
+from meshloom._cluster.faults import Timeouts
+
+_COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
+
+
+def meet(timeouts: Timeouts) -> Channel:
+    channel = Channel(jax.process_index(), jax.process_count(), timeouts)
+    together = len(set(_gather(environment.machine()))) == 1
+    address = None
+    if channel.rank == 0:
+        host = wire.LOOPBACK if together else _own_address()
+        listener = wire.listen(host)
+        address = host, listener.getsockname()[1]
+        channel.host(listener)
+    host, port = _gather(address)[0]
+    if channel.rank != 0:
+        channel.join(host, port)
+    channel.exchange("start-up")
+    return channel
+
+
+def excuse_compilations() -> None:
+    """Count every compilation by XLA as one, those of the user's own `jit` functions too."""
+
+    def begin(event: str, *_: Any, **__: Any) -> None:
+        if event == _COMPILE_EVENT:
+            activity.compilations.add(threading.get_ident())
+
+    def end(event: str, *_: Any, **__: Any) -> None:
+        if event == _COMPILE_EVENT:
+            activity.compilations.discard(threading.get_ident())
+
+    jax.monitoring.register_scalar_listener(begin)
+    jax.monitoring.register_event_duration_secs_listener(end)
+
+
+def _own_address() -> str:
+    name = socket.gethostname()
+    with suppress(OSError):
+        if not wire.is_loopback(address := socket.gethostbyname(name)):
+            return address
+    return name
+
+
+def _gather(value: Any) -> list[Any]:
+    text = np.frombuffer(json.dumps(value).encode().ljust(512), np.uint8)
+    with jax.ensure_compile_time_eval():
+        return [json.loads(row.tobytes()) for row in multihost_utils.process_allgather(text)]

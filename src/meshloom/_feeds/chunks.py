@@ -1,0 +1,114 @@
+"""Cut a stream of batches into chunks that every process agrees on."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import repeat
+from typing import Any
+
+from meshloom import _cluster
+from meshloom._base.counts import checked_count
+from meshloom._feeds.agreement import all_go_on, check_no_failure
+from meshloom._feeds.batches import Batch
+
+# Chunks are sized to last about this long, which bounds the wait for Ctrl-C.
+_CHUNK_SECONDS = 0.5
+# Slow data goes to the devices as it comes, so that they work while the next batches load.
+_FILL_SECONDS = 0.02
+
+
+class Pace:
+    """How many steps the next dispatch takes."""
+
+    def __init__(self) -> None:
+        self.agreed = self.wished = 1
+
+    def measure(self, steps: int, seconds: float) -> None:
+        self.wished = max(1, min(8 * self.agreed, 1024, int(_CHUNK_SECONDS * steps / max(seconds, 1e-6))))
+
+
+class Chunks:
+    """Takes from the stream only what will be run, so that it can be continued afterwards."""
+
+    def __init__(self, batches: Iterable[Any] | None, steps: int | None, pace: Pace, *, shared: bool) -> None:
+        """`shared` says whether other processes run the same steps."""
+        if batches is None and steps is None:
+            raise ValueError("run(None) would never end. Give steps=, or an iterable of batches.")
+        if isinstance(batches, Mapping | str):
+            raise ValueError("run takes an iterable of batches. For one batch, call loop.step(batch).")
+        if isinstance(batches, tuple) and _unlike_arrays(batches):
+            raise ValueError(
+                "A tuple of arrays that differ in shape or dtype looks like one batch, but each would be taken for "
+                "a batch of its own. Pass a list of batches, such as [(x, y)]."
+            )
+        self._stream: Iterator[Any] = repeat(None) if batches is None else iter(batches)
+        self._left = float("inf") if steps is None else checked_count("steps", steps, least=0)
+        self._pace, self._shared = pace, shared
+        self._waiting: list[Batch] = []
+        self._ended = False
+        self._failure: BaseException | None = None
+
+    def peek(self, capacity: Callable[[Batch], int]) -> list[Batch]:
+        """The next batches of one shape, or none at the end. They stay here until `done` is called."""
+        count, started = 0, time.perf_counter()
+        if self._has(1):
+            limit = min(self._pace.agreed, capacity(self._waiting[0]))
+            # Processes must take equally many, since taking a batch from an infeed is itself an exchange.
+            deadline = float("inf") if self._shared else time.perf_counter() + _FILL_SECONDS
+            while count < limit and (not count or time.perf_counter() < deadline) and self._has(count + 1):
+                if self._waiting[count].signature != self._waiting[0].signature:
+                    break
+                count += 1
+        if self._shared and count:
+            loadable = int(_FILL_SECONDS * count / max(time.perf_counter() - started, 1e-6))
+            self._pace.wished = max(1, min(self._pace.wished, loadable))
+        count = self._agree(count)
+        if not count and self._failure is not None:
+            raise self._failure
+        return self._waiting[:count]
+
+    def done(self, count: int) -> None:
+        del self._waiting[:count]
+
+    def close(self) -> None:
+        """Return to an infeed the batches that an error kept from running, so that its position stays true."""
+        if self._waiting and hasattr(self._stream, "_give_back"):
+            self._stream._give_back(len(self._waiting))
+
+    def _has(self, count: int) -> bool:
+        if len(self._waiting) < count and self._left and not self._ended:
+            try:
+                self._waiting.append(Batch.of(next(self._stream)))
+                self._left -= 1
+            except StopIteration:
+                self._ended = True
+            except BaseException as error:
+                # The batches before the failure run first.
+                self._ended, self._failure = True, error
+        return len(self._waiting) >= count
+
+    def _agree(self, count: int) -> int:
+        if not self._shared:
+            self._pace.agreed = self._pace.wished
+            return count
+        shape = self._waiting[0].describe() if count else None
+        failure = None if count or self._failure is None else repr(self._failure)
+        counts, shapes, failures, wishes = zip(
+            *_cluster.exchange("step", [count, shape, failure, self._pace.wished]), strict=True
+        )
+        self._pace.agreed = min(wishes)
+        if self._failure is None:
+            check_no_failure(failures)
+        return min(counts) if not any(failures) and all_go_on(shapes, stacklevel=4) else 0
+
+
+def _unlike_arrays(items: tuple[Any, ...]) -> bool:
+    kinds = {(getattr(item, "shape", None), getattr(item, "dtype", None)) for item in items}
+    return len(kinds) > 1 and all(shape is not None for shape, _ in kinds)
+
+
+def agree_on_step(batch: Batch) -> None:
+    """The exchange of a single step, in the form that `Chunks` uses."""
+    _, shapes, failures, _ = zip(*_cluster.exchange("step", [1, batch.describe(), None, 1]), strict=True)
+    check_no_failure(failures)
+    if not all_go_on(shapes, stacklevel=3):
+        raise ValueError("Another process has no batch for this step. Every process must run the same steps.")

@@ -1,0 +1,249 @@
+"""The two kinds of dataset. Each process reads by itself; then all compare reports, and settle the batch."""
+
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import jax
+import numpy as np
+import xxhash
+from jax.experimental import multihost_utils
+
+from meshloom import _cluster
+from meshloom._base.paths import flatten_with_paths
+from meshloom._feeds.agreement import all_go_on
+from meshloom._feeds.batches import Batch
+from meshloom._feeds.rows import BatchFormats, Rows, as_placed, host_bits, with_rows
+from meshloom._layout.formats import Format, Placed, from_bits
+from meshloom._layout.mesh import Mesh
+
+END: Any = object()
+# From `settle`, the frame that asked the infeed for a batch.
+_CALLER = 5
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What one process has read for one global batch."""
+
+    report: Any
+    """For the other processes, as JSON."""
+    seen: int
+    """How many batches the data has given so far, skipped ones included."""
+    batch: Any = END
+    """The global batch, if this process could place its part."""
+    share: list[np.ndarray] | None = None
+
+
+class Cursor:
+    """An iterable, read from its batch number `start` on."""
+
+    def __init__(self, batches: Iterable[Any], start: int) -> None:
+        self._batches = iter(batches)
+        with _cluster.compiling():
+            self.seen = sum(1 for _ in islice(self._batches, start))
+
+    def take(self) -> Batch | None:
+        tree = next(self._batches, END)
+        if tree is END:
+            self._batches = iter(())
+            return None
+        self.seen += 1
+        return Batch.of(tree)
+
+
+def check_batches(batches: Any, name: str) -> Iterable[Any]:
+    if isinstance(batches, Mapping | str | bytes) or not is_iterable(batches):
+        raise TypeError(f"{name} must be an iterable of batches, not {type(batches).__name__}.")
+    return batches
+
+
+def is_iterable(value: Any) -> bool:
+    """Unlike `iter`, this starts no loader's workers."""
+    return isinstance(value, Iterable) or hasattr(value, "__getitem__")
+
+
+class Stream:
+    """Global batches that every process reads, and of which each places its own devices' tiles."""
+
+    def __init__(self, batches: Iterable[Any], formats: BatchFormats) -> None:
+        self._batches, self._formats = batches, formats
+
+    def read(self, start: int) -> Iterator[Reading]:
+        cursor = Cursor(self._batches, start)
+        while batch := cursor.take():
+            yield Reading(batch.describe(), cursor.seen, as_placed(batch, self._formats(batch)))
+        while True:
+            yield Reading(None, cursor.seen)
+
+    def settle(self, reading: Reading, shapes: list[str | None]) -> Any:
+        return reading.batch if all_go_on(shapes, stacklevel=_CALLER) else END
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """One shard's rows of a global batch."""
+
+    batch: Batch
+    formats: list[Format]
+    rows: Rows
+
+    def describe(self) -> dict[str, list[Any]]:
+        """What all shards must share: each leaf's dtype, its shape less its rows, and any digest."""
+        paths = flatten_with_paths(self.batch.abstract())[0]
+        return {
+            path: [
+                str(format.dtype),
+                [None if index == dim else size for index, size in enumerate(format.bits.shape)],
+                xxhash.xxh3_64_hexdigest(host_bits(leaf).tobytes()) if dim is None else None,
+            ]
+            for path, leaf, format, dim in zip(paths, self.batch.leaves, self.formats, self.rows.dims, strict=True)
+        }
+
+
+class Shards:
+    """A global batch is one batch of each shard, joined in order. Each shard is read by one process."""
+
+    def __init__(
+        self,
+        open_shard: Callable[[int, int], Iterable[Any]],
+        count: int,
+        ranks: list[int],
+        formats: BatchFormats,
+        *,
+        stop_when_uneven: bool,
+    ) -> None:
+        self._open_shard, self._count, self._formats = open_shard, count, formats
+        self._stop_when_uneven = stop_when_uneven
+        self._ranks = ranks
+        self._mine = [i for i in range(count) if ranks[i * len(ranks) // count] == jax.process_index()]
+        self._sample: _Piece | None = None
+
+    def read(self, start: int) -> Iterator[Reading]:
+        cursors = [self._open(index, start) for index in self._mine]
+        while True:
+            batches = [cursor.take() for cursor in cursors]
+            pieces = [self._piece(batch) for batch in batches]
+            # For each shard: its index, its rows or None at its end, and what its leaves are like.
+            report = [
+                [index, piece.rows.count, piece.describe()] if piece else [index, batch and 0, None]
+                for index, batch, piece in zip(self._mine, batches, pieces, strict=True)
+            ]
+            _check_alike(report)
+            present = [piece for piece in pieces if piece]
+            share = _joined(present) if present else None
+            batch = self._place_own(present, share) if share else END
+            seen = max((cursor.seen for cursor in cursors), default=0)
+            yield Reading({"shards": report, "placed": batch is not END}, seen, batch, share)
+
+    def settle(self, reading: Reading, reports: list[Any]) -> Any:
+        shards = sorted(shard for report in reports for shard in report["shards"])
+        counts = [count for _, count, _ in shards]
+        if all(count is None for count in counts):
+            return END
+        if not any(counts):
+            raise ValueError("The batch has no rows in any shard. Leave empty batches out.")
+        _check_alike(shards)
+        even = len(set(counts)) == 1
+        if not even and self._stop_when_uneven:
+            message = f"The shards' next batches have {[count or 0 for count in counts]} rows; all stop here."
+            warnings.warn(message, stacklevel=_CALLER)
+            return END
+        if len(reports) == 1 or (even and all(report["placed"] for report in reports)):
+            return reading.batch
+        return self._gather(reading.share, reports, next(shard for shard in shards if shard[1]))
+
+    def _open(self, index: int, start: int) -> Cursor:
+        return Cursor(check_batches(self._open_shard(index, self._count), "dataset(index, count)"), start)
+
+    def _piece(self, batch: Batch | None) -> _Piece | None:
+        if batch is None or any(leaf.shape[:1] == (0,) for leaf in batch.leaves):
+            return None
+        formats = self._formats(batch)
+        self._sample = piece = _Piece(batch, formats, Rows.of(formats, self._formats.axis))
+        return piece
+
+    def _place_own(self, pieces: list[_Piece], share: list[np.ndarray]) -> Any:
+        """The global batch on the guess that all shards are as long as these, unless rows must travel."""
+        first, own = pieces[0], sum(piece.rows.count for piece in pieces)
+        each = first.rows.count
+        start, total = (0, own) if len(self._ranks) == 1 else (self._mine[0] * each, self._count * each)
+        leaves = []
+        for leaf, bits, format, dim in zip(first.batch.leaves, share, first.formats, first.rows.dims, strict=True):
+            format = with_rows(format, dim, total)
+            if dim is not None:
+                wanted = [tile[dim] for tile in format.local_tiles.values()]
+                if any(w.start < w.stop and (w.start < start or w.stop > start + own) for w in wanted):
+                    return END
+                leaf = Placed(format.from_tiles(_reader(bits, dim, start)), format)
+            leaves.append((leaf, format))
+        return as_placed(replace(first.batch, leaves=[leaf for leaf, _ in leaves]), [f for _, f in leaves])
+
+    def _gather(self, share: list[np.ndarray] | None, reports: list[Any], example: list[Any]) -> Any:
+        """Pad the processes' shares to one length, send each to all, and join them without the padding."""
+        index, _, kinds = example
+        sample = self._sample or self._find_sample(index)
+        counts = [sum(count or 0 for _, count, _ in report["shards"]) for report in reports]
+        holders = [rank for rank in self._ranks if counts[rank]]
+        leaves = []
+        for position, ((_, shape, _), abstract, format) in enumerate(
+            zip(kinds.values(), jax.tree.leaves(sample.batch.abstract()), sample.formats, strict=True)
+        ):
+            padded = np.zeros([max(counts) if size is None else size for size in shape], format.bits.dtype)
+            if share:
+                padded[tuple(map(slice, share[position].shape))] = share[position]
+            everyone = multihost_utils.process_allgather(padded[None], tiled=True)
+            bits = everyone[holders[0]]
+            if None in shape:
+                dim = shape.index(None)
+                bits = np.concatenate([everyone[r].take(range(counts[r]), dim) for r in holders], dim)
+            leaves.append(bits.item() if abstract.weak_type else from_bits(bits, format.dtype))
+        batch = Batch.of(sample.batch.structure.unflatten(leaves))
+        return as_placed(batch, self._formats(batch))
+
+    def _find_sample(self, index: int) -> _Piece:
+        """A process that has read no rows needs a batch to learn the pytree's structure from."""
+        cursor = self._open(index, 0)
+        return next(filter(None, map(self._piece, iter(cursor.take, None))))
+
+
+def ranks_along(mesh: Mesh, axis: str) -> list[int]:
+    """The mesh's processes, in the order in which their devices hold the rows."""
+    devices = np.moveaxis(mesh.devices, list(mesh.shape).index(axis) if axis in mesh.shape else 0, 0)
+    return list(dict.fromkeys(device.process_index for device in devices.flat))
+
+
+def _joined(pieces: list[_Piece]) -> list[np.ndarray]:
+    columns = zip(*(map(host_bits, piece.batch.leaves) for piece in pieces), strict=True)
+    return [
+        column[0] if dim is None or len(column) == 1 else np.concatenate(column, dim)
+        for column, dim in zip(columns, pieces[0].rows.dims, strict=True)
+    ]
+
+
+def _reader(bits: np.ndarray, dim: int, start: int) -> Callable[[tuple[slice, ...]], np.ndarray]:
+    """Reads tiles of the global array from `bits`, which holds its rows from `start` on."""
+    return lambda tile: bits[*tile[:dim], tile[dim].start - start : tile[dim].stop - start, *tile[dim + 1 :]]
+
+
+def _check_alike(shards: list[list[Any]]) -> None:
+    present = [(index, kinds) for index, _, kinds in shards if kinds]
+    for index, kinds in present[1:]:
+        first, expected = present[0]
+        if list(kinds) != list(expected):
+            raise ValueError(f"Shard {first} has the leaves {[*expected]}, but shard {index} has {[*kinds]}.")
+        for path, kind in kinds.items():
+            name = f"Batch leaf {path or '(the batch)'!r}"
+            if kind[:2] != expected[path][:2]:
+                one, other = (f"{k[0]}{k[1]}".replace("None", "rows") for k in (expected[path], kind))
+                raise ValueError(
+                    f"{name} is {one} in shard {first} but {other} in shard {index}. Only the number of "
+                    "rows may differ: pad or convert the rest."
+                )
+            if kind != expected[path]:
+                raise ValueError(
+                    f"{name} has no rows to join, and its value in shard {index} is not that in shard "
+                    f"{first}. Make it the same in all shards, or give it a value for each row."
+                )

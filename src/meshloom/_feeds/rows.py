@@ -1,0 +1,78 @@
+"""Which dimension of each leaf of a batch counts its examples."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshloom._compiler.specs import split_dim
+from meshloom._feeds.batches import Batch, place
+from meshloom._layout.formats import Format, Placed, is_key, to_bits
+from meshloom._layout.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Rows:
+    count: int
+    dims: tuple[int | None, ...]
+    """None for a leaf that is not per example."""
+
+    @classmethod
+    def of(cls, formats: Sequence[Format], axis: str, named: Collection[int] = ()) -> "Rows":
+        """Rows lie along the dimension that the batch axis splits, or else along the first.
+
+        The `named` leaves have a layout from the user, so they have rows only if it says so.
+        """
+        split = [split_dim(format.spec, axis) for format in formats]
+        leading = [(dim, f.shape[dim]) for f, dim in zip(formats, split, strict=True) if dim is not None]
+        unnamed_first = sorted(range(len(formats)), key=lambda index: index in named)
+        sizes = leading or [(0, formats[index].shape[0]) for index in unnamed_first if formats[index].shape]
+        if not sizes:
+            raise ValueError("The batch has no rows: it needs an array with a first dimension of examples.")
+        _, count = min(sizes, key=lambda pair: pair[0])
+
+        def row_dim(index: int, format: Format, dim: int | None) -> int | None:
+            if dim is not None and format.shape[dim] == count:
+                return dim
+            replicated_on_request = leading and not any(format.spec) and not is_key(format.dtype)
+            return 0 if format.shape[:1] == (count,) and not replicated_on_request and index not in named else None
+
+        return cls(count, tuple(map(row_dim, range(len(formats)), formats, split)))
+
+
+class BatchFormats:
+    """The formats of a stream's batches, worked out once for each run of equal shapes."""
+
+    def __init__(self, mesh: Mesh, axis: str, layouts: Any) -> None:
+        self.mesh, self.axis, self._layouts = mesh, axis, layouts
+        self._latest: tuple[Any, list[Format]] = None, []
+
+    def __call__(self, batch: Batch) -> list[Format]:
+        signature, formats = self._latest
+        if signature != batch.signature:
+            formats = batch.formats(self.mesh, self.axis, self._layouts)
+            self._latest = batch.signature, formats
+        return formats
+
+
+def as_placed(batch: Batch, formats: Sequence[Format]) -> Any:
+    """The batch's pytree with its arrays on the devices. Python numbers stay, to keep their weak types."""
+    return batch.structure.unflatten(
+        leaf.item() if abstract.weak_type else Placed(place(leaf, format), format)
+        for leaf, abstract, format in zip(batch.leaves, jax.tree.leaves(batch.abstract()), formats, strict=True)
+    )
+
+
+def with_rows(format: Format, dim: int | None, count: int) -> Format:
+    if dim is None:
+        return format
+    shape = (*format.shape[:dim], count, *format.shape[dim + 1 :])
+    return Format(shape, format.dtype, format.mesh, format.spec)
+
+
+def host_bits(leaf: Any) -> np.ndarray:
+    """A leaf on the host, with PRNG keys as their bits."""
+    value = leaf._format.get(leaf._buffer) if isinstance(leaf, Placed) else leaf
+    return np.asarray(to_bits(value))

@@ -1,0 +1,297 @@
+"""Which device holds which tile of an array."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from meshloom._base.counts import is_integer
+from meshloom._layout import dtensor, transfer
+from meshloom._layout.constraint import shard_array
+from meshloom._layout.formats import Placed, Spec, to_partition_spec
+from meshloom._layout.mesh import Mesh, auto_mesh
+from meshloom._layout.tiling import MANUAL, ONE_DEVICE, REPLICATED, Tiling, device_numbers, numbered
+from meshloom._topology.picture import draw_tiles
+
+
+class Layout:
+    """Which device holds which tile of an array.
+
+    `Layout(mesh, ("data", None))` gives each dimension the mesh axis that splits it, a tuple of axes, or
+    None. Dimensions after the last entry stay whole. The class methods build XLA's forms, which number
+    their devices and need no mesh.
+    """
+
+    mesh: Mesh | None
+    """The mesh of a named layout. None for XLA's forms."""
+
+    _spec: Spec = ()
+    _serialized: bytes | None = None
+
+    def __init__(self, mesh: Mesh, spec: Any) -> None:
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"A layout starts with a meshloom.Mesh, as in Layout(mesh, ('data',)): {mesh!r}.")
+        self.mesh = mesh
+        self._spec = read_spec(spec, mesh)
+
+    @classmethod
+    def _from_tiling(cls, tiling: Tiling) -> "Layout":
+        layout = cls.__new__(cls)
+        layout.mesh = None
+        layout._tiling = tiling
+        return layout
+
+    @classmethod
+    def replicated(cls, mesh: Mesh | None = None) -> "Layout":
+        """Every device holds the whole array."""
+        return cls._from_tiling(Tiling(REPLICATED)) if mesh is None else cls(mesh, ())
+
+    @classmethod
+    def manual(cls) -> "Layout":
+        """The program itself, not the compiler, says what each device holds."""
+        return cls._from_tiling(Tiling(MANUAL))
+
+    @classmethod
+    def on_device(cls, core: int) -> "Layout":
+        """The device numbered `core` holds the whole array."""
+        return cls._from_tiling(Tiling(ONE_DEVICE, (1,), tuple(device_numbers([core]).ravel().tolist())))
+
+    @classmethod
+    def split(cls, shape: Sequence[int | None], split_dimension: int, num_devices: int) -> "Layout":
+        """One dimension split over devices 0 to `num_devices - 1`. Only the length of `shape` matters."""
+        if not is_integer(split_dimension) or not -len(shape) <= split_dimension < len(shape):
+            raise ValueError(f"An array of shape {tuple(shape)} has no dimension {split_dimension!r} to split.")
+        if not is_integer(num_devices) or num_devices < 1:
+            raise ValueError(f"num_devices must be a positive integer, not {num_devices!r}.")
+        counts = [1] * len(shape)
+        counts[split_dimension] = num_devices
+        return cls.tile(numbered(counts))
+
+    @classmethod
+    def tile(cls, tile_assignment: Any) -> "Layout":
+        """Tile `[i, j, ...]` is on device `tile_assignment[i, j, ...]`."""
+        return cls._from_tiling(Tiling.of(tile_assignment))
+
+    @classmethod
+    def partial_tile(cls, tile_assignment: Any) -> "Layout":
+        """As `tile`, with one more dimension that lists the devices holding copies of each tile."""
+        return cls._from_tiling(Tiling.of(tile_assignment, partial=True))
+
+    @classmethod
+    def subgroup_tile(cls, tile_assignment: Any, subgroup_modes: Sequence[str]) -> "Layout":
+        """As `tile`, with one more dimension for each mode, which is "REPLICATED" or "MANUAL"."""
+        known = {"REPLICATED": REPLICATED, "MANUAL": MANUAL}
+        modes = [known.get(str(mode).upper(), -1) for mode in subgroup_modes]
+        return cls._from_tiling(Tiling.of(tile_assignment, subgroups=modes))
+
+    @classmethod
+    def mesh_split(
+        cls,
+        device_mesh: Any,
+        tensor_split_dims_mapping: Sequence[int],
+        *,
+        manual_mesh_dims: Sequence[int] | None = None,
+    ) -> "Layout":
+        """Dimension `i` split over axis `tensor_split_dims_mapping[i]` of an array of device numbers.
+
+        -1 leaves a dimension whole. Axes that are neither used nor manual hold copies.
+        """
+        devices = device_numbers(device_mesh)
+        splits = [[] if axis == -1 else [axis] for axis in tensor_split_dims_mapping]
+        manual = [] if manual_mesh_dims is None else list(manual_mesh_dims)
+        used = [axis for split in splits for axis in split] + manual
+        if len(set(used)) < len(used) or not all(is_integer(a) and 0 <= a < devices.ndim for a in used):
+            raise ValueError(
+                f"The mapping {list(tensor_split_dims_mapping)} and the manual dimensions {manual} may name "
+                f"each of the axes 0 to {devices.ndim - 1} of the device mesh once; -1 means none."
+            )
+        return cls._from_tiling(Tiling.of_axes(devices, splits, manual))
+
+    @classmethod
+    def from_op_sharding(cls, data: bytes) -> "Layout":
+        """Read a serialized `OpSharding`, with its devices listed or in the iota form."""
+        layout = cls._from_tiling(Tiling.decode(data))
+        layout._serialized = bytes(data)
+        return layout
+
+    def to_op_sharding(self) -> bytes:
+        """A serialized `OpSharding`. A named layout numbers its devices by their place in the mesh."""
+        return self._tiling.encode() if self._serialized is None else self._serialized
+
+    @classmethod
+    def from_dtensor(cls, text: str, *, mesh: Mesh | None = None) -> "Layout":
+        """Read a DTensor layout string, onto `mesh` or else the live devices that the string names."""
+        return cls(*dtensor.parse_layout(text, mesh))
+
+    @classmethod
+    def from_sharding(cls, sharding: jax.sharding.Sharding) -> "Layout":
+        """The layout of a JAX `NamedSharding`, or of any sharding on one device."""
+        if isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, jax.sharding.Mesh):
+            return cls(Mesh(dict(sharding.mesh.shape), devices=sharding.mesh.devices), sharding.spec)
+        if isinstance(sharding, jax.sharding.Sharding) and sharding.num_devices == 1:
+            (device,) = sharding.device_set
+            if device in jax.devices():
+                return cls.on_device(jax.devices().index(device))
+            return cls(Mesh("data:1", devices=[device]), ())
+        raise ValueError(f"{sharding!r} has no layout. Pass a NamedSharding on a mesh of real devices.")
+
+    def to_sharding(self, *, mesh: Mesh | None = None) -> NamedSharding:
+        """The JAX sharding. The numbers in XLA's forms count the devices of `mesh`, or `jax.devices()`."""
+        return self._sharding(len(self.tile_counts), mesh)
+
+    @property
+    def spec(self) -> tuple[str | tuple[str, ...] | None, ...] | None:
+        """For each dimension of a named layout, its axis, its axes or None. None for XLA's forms."""
+        if self.mesh is None:
+            return None
+        return tuple(axes[0] if len(axes) == 1 else axes or None for axes in self._spec)
+
+    @property
+    def tile_counts(self) -> tuple[int, ...]:
+        """The number of tiles along each dimension that the layout speaks of."""
+        return self._tiling.counts
+
+    def place(self, array: Any, *, mesh: Mesh | None = None) -> jax.Array | Placed:
+        """Copy an array to this layout, from the host or from any other layout or mesh.
+
+        The result is a `jax.Array` if the tiles are equal. If not, it is a padded array that `np.asarray`,
+        `place` and `unpack` read.
+        """
+        return transfer.place(array, self._sharding(np.ndim(array), mesh))
+
+    def unpack(self, array: Any) -> list[np.ndarray]:
+        """The tile of `array` that each device holds in this layout, on the host, in device order."""
+        self._check_rank(np.ndim(array))
+        return transfer.unpack(array, self._tiling_with_devices())
+
+    def pack(self, pieces: Sequence[Any], *, mesh: Mesh | None = None) -> jax.Array | Placed:
+        """An array in this layout from each device's tile, in device order. The inverse of `unpack`."""
+        shape, dtype, read = transfer.join(pieces, self._tiling_with_devices(mesh))
+        return transfer.build(shape, dtype, self._sharding(len(shape), mesh), read)
+
+    @cached_property
+    def _tiling(self) -> Tiling:
+        assert self.mesh is not None
+        names = list(self.mesh.shape)
+        splits = [[names.index(axis) for axis in axes] for axes in self._spec]
+        return Tiling.of_axes(numbered(self.mesh.devices.shape), splits) if splits else Tiling(REPLICATED)
+
+    def _tiling_with_devices(self, mesh: Mesh | None = None) -> Tiling:
+        """The tiling, with "all devices" spelled out."""
+        if self._tiling.is_manual:
+            raise ValueError(
+                f"{self!r} is manual, which JAX cannot express as a sharding: the program decides what each "
+                "device holds. Write that part with meshloom.replicate or jax.shard_map."
+            )
+        if self._tiling.kind != REPLICATED:
+            return self._tiling
+        mesh = self.mesh or mesh
+        return Tiling.of(np.arange(mesh.size if mesh else jax.device_count()), partial=True)
+
+    def _check_rank(self, ndim: int) -> None:
+        if len(self.tile_counts) > ndim:
+            raise ValueError(
+                f"{self!r} is for {len(self.tile_counts)} dimensions, but the array has {ndim}. "
+                "Give one entry for each dimension."
+            )
+
+    def _spec_on(self, mesh: Mesh) -> Spec | None:
+        """An XLA form as splits over the axes of `mesh`, if there are such."""
+        tiling = self._tiling_with_devices(mesh)
+        return tiling.spec_on(mesh.shape) if max(tiling.devices) < mesh.size else None
+
+    def _sharding(self, ndim: int, mesh: Mesh | None = None) -> NamedSharding:
+        """The sharding of an array of `ndim` dimensions, whether or not its shape divides."""
+        self._check_rank(ndim)
+        if self.mesh is not None:
+            return _named_sharding(self.mesh.jax_mesh, self._spec, ndim)
+        if mesh is not None and (spec := self._spec_on(mesh)) is not None:
+            return _named_sharding(mesh.jax_mesh, spec, ndim)
+        tiling = self._tiling_with_devices(mesh)
+        pool = mesh.devices.ravel() if mesh else np.array(jax.devices())
+        if max(tiling.devices) >= len(pool):
+            owner = f"the mesh {mesh}" if mesh else "the job"
+            raise ValueError(
+                f"{self!r} names device {max(tiling.devices)}, but {owner} has only devices 0 to {len(pool) - 1}."
+            )
+        # Arrays can meet in one JAX program only if their meshes list the devices in the same order.
+        if found := tiling.axes_in_order():
+            axes, spec = found
+            devices = pool[sorted(tiling.devices)].reshape(list(axes.values()))
+            return _named_sharding(auto_mesh(devices, tuple(axes)), spec, ndim)
+        names = [f"tile{dim}" for dim in range(len(tiling.counts))]
+        jax_mesh = auto_mesh(pool[tiling.holders()], (*names, "copy"))
+        return _named_sharding(jax_mesh, tuple((name,) for name in names), ndim)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Layout) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @cached_property
+    def _identity(self) -> Any:
+        if self.mesh is None:
+            return self._tiling
+        return self.mesh, tuple((dim, axes) for dim, axes in enumerate(self._spec) if axes)
+
+    def __repr__(self) -> str:
+        if self.mesh is not None:
+            return f"Layout(Mesh({str(self.mesh)!r}), {self.spec})"
+        tiling = self._tiling
+        if tiling.kind in (REPLICATED, MANUAL):
+            return "Layout.replicated()" if tiling.kind == REPLICATED else "Layout.manual()"
+        if tiling.kind == ONE_DEVICE:
+            return f"Layout.on_device({tiling.devices[0]})"
+        small = len(tiling.devices) <= 64
+        devices = np.reshape(tiling.devices, tiling.grid).tolist() if small else f"<{tiling.grid} devices>"
+        if tiling.subgroups:
+            modes = ["MANUAL" if mode == MANUAL else "REPLICATED" for mode in tiling.subgroups]
+            return f"Layout.subgroup_tile({devices}, {modes})"
+        return f"Layout.{'partial_tile' if tiling.partial else 'tile'}({devices})"
+
+    def __str__(self) -> str:
+        """The layout, then a picture of the devices that hold each tile."""
+        if self.mesh is not None:
+            ids = np.array([device.id for device in self.mesh.devices.flat])
+            holders = ids[self._tiling_with_devices().holders()]
+        else:
+            holders = self._tiling.holders() if self._tiling.devices else np.array(["every device"])
+        return f"{self!r}\n{draw_tiles(holders)}"
+
+
+def shard(x: Any, layout: Layout) -> Any:
+    """`x`, an array or a pytree of them, constrained to `layout`. Its gradient is constrained alike.
+
+    The values never change, and the shape need not divide. Outside compiled code the array is moved.
+    """
+    if not isinstance(layout, Layout):
+        raise TypeError(f"shard takes a Layout, as in shard(x, Layout(mesh, ('data', None))), not {layout!r}.")
+    leaves, structure = jax.tree.flatten(x)
+    return jax.tree.unflatten(structure, list(map(shard_array, leaves, [layout] * len(leaves))))
+
+
+def read_spec(spec: Any, mesh: Mesh, *, optional: str | None = None) -> Spec:
+    """A checked tuple of axes for each dimension. `mesh` may lack the axis `optional`."""
+    entries = () if spec is None else (spec,) if isinstance(spec, str) else spec
+    example = "A layout gives each dimension a mesh axis, a tuple of axes or None, as in ('data', None)."
+    if not isinstance(entries, tuple | list | PartitionSpec):
+        raise ValueError(f"{spec!r} is not a layout. {example}")
+    splits = [() if e is None else tuple(e) if isinstance(e, tuple | list) else (e,) for e in entries]
+    used = [axis for axes in splits for axis in axes]
+    for axis in used:
+        if not isinstance(axis, str) or (axis not in mesh.shape and axis != optional):
+            raise ValueError(
+                f"The layout {spec!r} names the axis {axis!r}, but the mesh {mesh} has only "
+                f"{', '.join(map(repr, mesh.shape))}. {example}"
+            )
+        if used.count(axis) > 1:
+            raise ValueError(f"The layout {spec!r} uses the axis {axis!r} twice. An axis can split only once.")
+    return tuple(tuple(axis for axis in axes if axis in mesh.shape) for axes in splits)
+
+
+def _named_sharding(mesh: Any, spec: Spec, ndim: int) -> NamedSharding:
+    return NamedSharding(mesh, to_partition_spec(spec + ((),) * (ndim - len(spec))))

@@ -1,0 +1,111 @@
+"""Devices arranged along named axes."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshloom._base.axes import axes_text, fill_axes, parse_axes, product_text
+from meshloom._topology.arrange import arrange
+
+
+class Mesh:
+    """Devices arranged along named axes, such as `Mesh("data:4,model:2")`.
+
+    `axes` is a string or a dict, and one size may be -1. The mesh takes as many of `devices` (by default
+    all of the job's) as it needs. Devices that have coordinates or span hosts are ordered so that
+    neighbours are close and model axes stay inside a host. A NumPy array of devices that already has
+    the mesh's shape is used as it is.
+    """
+
+    shape: dict[str, int]
+    size: int
+    devices: np.ndarray
+
+    def __init__(self, axes: str | Mapping[str, int], *, devices: Sequence[Any] | np.ndarray | None = None) -> None:
+        sizes = parse_axes(axes)
+        pool = _check_devices(jax.devices() if devices is None else devices)
+        self.shape = fill_axes(sizes, len(pool))
+        self.size = math.prod(self.shape.values())
+        if self.size > len(pool):
+            raise ValueError(self._shortage(pool, given=devices is not None))
+        grid = tuple(self.shape.values())
+        if not (isinstance(devices, np.ndarray) and devices.shape == grid):
+            pool = arrange(pool, self.shape)
+        self.devices = np.fromiter(pool, object).reshape(grid)
+        self.devices.flags.writeable = False
+
+    @cached_property
+    def jax_mesh(self) -> jax.sharding.Mesh:
+        """The same devices and axes as a JAX mesh."""
+        return auto_mesh(self.devices, tuple(self.shape))
+
+    @cached_property
+    def cross_host_axes(self) -> tuple[str, ...]:
+        """The axes along which communication leaves a host."""
+        hosts = np.reshape([device.process_index for device in self.devices.flat], self.devices.shape)
+        return tuple(name for axis, name in enumerate(self.shape) if np.diff(hosts, axis=axis).any())
+
+    def _shortage(self, pool: list[Any], given: bool) -> str:
+        needs = f"The mesh {self} needs {product_text(self.shape.values())} devices, but "
+        if given:
+            return f"{needs}devices= has {len(pool)}. Pass more devices, or use a smaller mesh."
+        platform = pool[0].platform
+        remedy = f"Use a smaller mesh, such as 'data:{len(pool)}'"
+        if platform == "cpu":
+            each = -(-self.size // jax.process_count())
+            remedy += f", or call meshloom.initialize(cpu_devices={each}) before any other use of JAX"
+        return f"{needs}the job has {len(pool)} ({platform}). {remedy}."
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Mesh) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @cached_property
+    def _identity(self) -> tuple[Any, ...]:
+        return tuple(self.shape.items()), tuple(self.devices.flat)
+
+    def __deepcopy__(self, memo: Any) -> "Mesh":
+        return self  # It never changes, and devices cannot be copied.
+
+    def __str__(self) -> str:
+        return axes_text(self.shape)
+
+    def __repr__(self) -> str:
+        ids = ", ".join(str(device.id) for device in self.devices.flat[:16]) + ", ..." * (self.size > 16)
+        crossing = f", cross_host_axes={self.cross_host_axes}" if self.cross_host_axes else ""
+        return f"Mesh({str(self)!r}, devices=[{ids}]{crossing})"
+
+
+def auto_mesh(devices: np.ndarray, names: tuple[str, ...]) -> jax.sharding.Mesh:
+    """A JAX mesh whose axes XLA partitions by itself."""
+    return jax.sharding.Mesh(devices, names, axis_types=(jax.sharding.AxisType.Auto,) * len(names))
+
+
+def _check_devices(devices: Any) -> list[Any]:
+    pool = list(devices.flat if isinstance(devices, np.ndarray) else devices) if np.iterable(devices) else None
+    if pool is None or not all(hasattr(device, "process_index") for device in pool):
+        raise TypeError(f"devices= takes a list of JAX devices, such as jax.devices()[:4], not {devices!r}.")
+    if len({id(device) for device in pool}) < len(pool):
+        raise ValueError("devices= lists a device twice. A device has one place in a mesh.")
+    return pool
+
+
+tracing_mesh: ContextVar[Mesh | None] = ContextVar("tracing_mesh", default=None)
+
+
+@contextmanager
+def tracing_for(mesh: Mesh) -> Iterator[None]:
+    """Tell `shard` which mesh the code being traced will run on, for layouts that name none."""
+    token = tracing_mesh.set(mesh)
+    try:
+        yield
+    finally:
+        tracing_mesh.reset(token)

@@ -1,0 +1,1 @@
+"""What a step calls. All of it is plain JAX on one device."""

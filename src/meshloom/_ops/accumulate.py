@@ -1,0 +1,149 @@
+"""Gradient accumulation over microbatches."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from meshloom._base.counts import checked_count
+from meshloom._base.paths import flatten_with_paths
+from meshloom._layout.formats import is_key
+from meshloom._state.outline import is_array
+
+
+@dataclass
+class Override:
+    """A plan's choice of microbatches, and the count that the traced step asked for, if it did."""
+
+    microbatches: int | None
+    asked: int | None = None
+
+
+_override: ContextVar[Override | None] = ContextVar("meshloom_microbatches", default=None)
+
+
+@contextmanager
+def overriding(override: Override) -> Iterator[None]:
+    token = _override.set(override)
+    try:
+        yield
+    finally:
+        _override.reset(token)
+
+
+def accumulate(
+    loss_fn: Callable[[Any, Any], Any],
+    params: Any,
+    batch: Any,
+    *,
+    microbatches: int,
+    weighted: bool = False,
+    has_aux: bool = False,
+) -> tuple[Any, Any]:
+    """The loss and the gradients of a batch, computed one microbatch at a time.
+
+    `loss_fn(params, microbatch)` returns a mean loss. With `weighted`, it returns `(loss, weight)`, where the weight
+    is the number of valid tokens. With `has_aux`, it returns `(loss, aux)` or `(loss, weight, aux)`, and the result
+    is `((loss, aux), gradients)`, with `aux` averaged as the loss is.
+
+    Microbatch `i` has the rows `i, i + microbatches, ...`, so no row changes device. Every microbatch sees the
+    batch's scalars, and its own fold of a scalar PRNG key.
+    """
+    microbatches = checked_count("microbatches", microbatches)
+    if (override := _override.get()) is not None:
+        override.asked, microbatches = microbatches, override.microbatches or microbatches
+    paths, leaves, structure = flatten_with_paths(batch)
+    lengths = {path: leaf.shape[0] for path, leaf in zip(paths, leaves, strict=True) if getattr(leaf, "shape", ())}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(
+            f"accumulate cuts every array of the batch, but their lengths differ: {lengths}. "
+            "Leave out those that are not per example, and let loss_fn close over them."
+        )
+    stacks = [_cut(path, leaf, microbatches) for path, leaf in zip(paths, leaves, strict=True)]
+    aux_dtypes: list[Any] = []
+
+    def terms(pieces: list[Any]) -> tuple[Any, Any]:
+        """One microbatch's weighted loss, gradients and aux, and its weight."""
+        microbatch = structure.unflatten([a if b is None else b for a, b in zip(leaves, pieces, strict=True)])
+        loss, pull_back, (weight, aux) = jax.vjp(
+            lambda params: _read_result(loss_fn(params, microbatch), weighted, has_aux), params, has_aux=True
+        )
+        aux_dtypes[:] = [leaf.dtype for leaf in jax.tree.leaves(aux)]
+        scale = jnp.asarray(weight, _wide(loss).dtype)
+        sums = jax.tree.map(_wide, (loss, pull_back(jnp.ones_like(loss))[0], aux))
+        if weighted:
+            # The mean of no tokens is NaN, which a weight of zero would not remove.
+            sums = jax.tree.map(lambda x: jnp.where(scale > 0, x * scale.astype(x.dtype), 0), sums)
+        return sums, scale
+
+    if microbatches == 1:
+        (loss, gradients, aux), total = terms([None] * len(leaves))
+    else:
+        traced = jax.jit(lambda pieces: terms(pieces))
+        shapes = traced.eval_shape([None if stack is None else stack[0] for stack in stacks])
+        ((loss, gradients, aux), total), _ = lax.scan(
+            lambda sums, pieces: (jax.tree.map(jnp.add, sums, traced(pieces)), None),
+            jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
+            stacks,
+            length=microbatches,
+        )
+    total = jnp.where(total > 0, total, 1)
+
+    def mean(summed: jax.Array, dtype: Any) -> jax.Array:
+        return (summed / total.astype(summed.dtype)).astype(dtype)
+
+    loss, gradients = loss / total, jax.tree.map(lambda g, p: mean(g, p.dtype), gradients, params)
+    means = list(map(mean, jax.tree.leaves(aux), aux_dtypes))
+    aux = jax.tree.unflatten(jax.tree.structure(aux), means)
+    return (loss, aux) if has_aux else loss, gradients
+
+
+def _read_result(result: Any, weighted: bool, has_aux: bool) -> tuple[Any, tuple[Any, Any]]:
+    """The loss, and its weight and aux."""
+    parts = list(result) if isinstance(result, tuple | list) and (weighted or has_aux) else [result]
+    if len(parts) != 1 + weighted + has_aux or not all(map(_is_scalar, parts[: 1 + weighted])):
+        found = jax.tree.map(lambda x: list(x.shape) if hasattr(x, "shape") else x, result)
+        raise ValueError(
+            f"With weighted={weighted} and has_aux={has_aux}, accumulate cannot use what loss_fn returns, whose "
+            f"shapes are {str(found)[:200]}. Return a scalar mean loss; or (loss, count of valid tokens) with "
+            "weighted=True; or (loss, aux) with has_aux=True; or (loss, count, aux) with both."
+        )
+    paths, leaves, structure = flatten_with_paths(parts[-1] if has_aux else None)
+    return parts[0], (parts[1] if weighted else 1, structure.unflatten(map(_averageable, paths, leaves)))
+
+
+def _averageable(path: str, leaf: Any) -> jax.Array:
+    if not is_array(leaf) or is_key(getattr(leaf, "dtype", int)):
+        raise ValueError(
+            f"accumulate averages aux over the microbatches, but {path or '(aux)'!r} is not an array of numbers. "
+            "Leave it out."
+        )
+    array = jnp.asarray(leaf)
+    return array if jnp.issubdtype(array.dtype, jnp.inexact) else array.astype(jnp.float32)
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, int | float) or getattr(value, "shape", None) == ()
+
+
+def _wide(array: jax.Array) -> jax.Array:
+    return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
+
+
+def _cut(path: str, leaf: Any, count: int) -> jax.Array | None:
+    shape = getattr(leaf, "shape", ())
+    if not shape:
+        if is_key(getattr(leaf, "dtype", int)):
+            return jax.vmap(jax.random.fold_in, (None, 0))(leaf, jnp.arange(count))
+        return None
+    if shape[0] % count:
+        raise ValueError(
+            f"Batch leaf {path or '(the batch)'!r} has {shape[0]} rows, which {count} microbatches do not divide "
+            f"({shape[0]} = {count} x {shape[0] // count} + {shape[0] % count}). Change the count or the batch size."
+        )
+    return jnp.swapaxes(jnp.reshape(leaf, (shape[0] // count, count, *shape[1:])), 0, 1)

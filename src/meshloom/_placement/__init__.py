@@ -1,1 +1,0 @@
-"""Where things live: paths, tiles, topologies, meshes and layouts."""

@@ -1,1 +1,0 @@
-"""The loop, its feeds, and the processes that run it."""

@@ -1,0 +1,1 @@
+"""Where devices physically are, and which replica runs on which."""

@@ -1,0 +1,87 @@
+"""Draw a device assignment, as text or as SVG."""
+
+from html import escape
+
+import numpy as np
+
+from meshloom._topology.assignment import DeviceAssignment
+from meshloom._topology.picture import draw_grid
+
+_MOST_AS_TEXT = 2048
+_LEGEND = "A box is a chip: h is its host, then replica.core for each of its cores (- unused, x missing)."
+_MARGIN, _HEADER, _CHIP_WIDTH, _CORE_HEIGHT, _GAP = 20, 100, 64, 18, 22
+
+
+def summary(assignment: DeviceAssignment, title: str) -> list[str]:
+    topology, hops = assignment.topology, assignment.hops
+    wraps = ", ".join(axis for axis, wrap in zip("xyz", topology.wraparound, strict=True) if wrap)
+    crossing = np.count_nonzero(np.diff(assignment._tasks, axis=1).any(axis=1))
+    return [
+        f"{title}: mesh {topology.mesh_shape.tolist()}, devices {topology.num_devices}, "
+        f"hosts {topology.num_tasks}, wraparound {wraps or 'none'}",
+        f"replicas {assignment.num_replicas}, cores a replica {assignment.cores_per_replica}, "
+        f"replicas that cross hosts {crossing}",
+        f"hops {hops['total']}: {hops['between_replicas']} between replicas, "
+        f"{hops['within_replicas']} within them, longest step {hops['longest']}",
+    ]
+
+
+def draw_text(assignment: DeviceAssignment) -> str:
+    """A grid of chips for each z, with x across and y down."""
+    if assignment.topology.mesh_shape.prod() > _MOST_AS_TEXT:
+        return f"More than {_MOST_AS_TEXT} devices do not fit a terminal. Use --svg or --json."
+    labels, hosts = _labels(assignment)
+    width, height, depth = hosts.shape
+    lines = [_LEGEND]
+    for z in range(depth):
+        cells = [[" ".join([hosts[x, y, z], *labels[x, y, z]]) for x in range(width)] for y in range(height)]
+        if height == depth == 1:  # A list of hosts reads better downwards.
+            lines += ["", "x down", draw_grid([[cell] for cell in cells[0]])]
+        else:
+            lines += ["", f"z = {z}, x across, y down", draw_grid(cells)]
+    return "\n".join(lines)
+
+
+def draw_svg(assignment: DeviceAssignment, title: str) -> str:
+    """The planes side by side, a colour a replica, with the ring of replicas through logical core 0."""
+    labels, hosts = _labels(assignment)
+    width, height, depth, cores = labels.shape
+    step_x, step_y = _CHIP_WIDTH + _GAP, (cores + 1) * _CORE_HEIGHT + _GAP
+
+    def corner(x: int, y: int, z: int, core: int) -> tuple[int, int]:
+        return _MARGIN + (z * (width + 1) + x) * step_x, _HEADER + _GAP + y * step_y + core * _CORE_HEIGHT
+
+    def text(x: int, y: int, words: str) -> str:
+        return f'<text x="{x}" y="{y}">{escape(words)}</text>'
+
+    heading = [*summary(assignment, title), _LEGEND]
+    parts = [text(_MARGIN, _MARGIN + 16 * row, line) for row, line in enumerate(heading)]
+    parts += [text(corner(0, 0, z, 0)[0], _HEADER, f"z = {z}") for z in range(depth)]
+    ring = (corner(*point) for point in assignment.core_assignment[:, 0].tolist())
+    points = " ".join(f"{x + _CHIP_WIDTH // 2},{y + _CORE_HEIGHT // 2}" for x, y in ring)
+    parts.append(f'<polygon points="{points}" fill="none" stroke="#999" stroke-width="2"/>')
+    for x, y, z in np.ndindex(hosts.shape):
+        left, top = corner(x, y, z, 0)
+        parts.append(text(left, top - 4, str(hosts[x, y, z])))
+        for core, label in enumerate(labels[x, y, z]):
+            left, top = corner(x, y, z, core)
+            # Steps of the golden angle keep the colours of neighbours apart.
+            fill = f"hsl({int(label.split('.')[0]) * 137 % 360},70%,82%)" if "." in label else "#eee"
+            size = f'width="{_CHIP_WIDTH}" height="{_CORE_HEIGHT}"'
+            parts.append(f'<rect x="{left}" y="{top}" {size} fill="{fill}" stroke="#555"/>')
+            parts.append(text(left + 5, top + 13, label))
+    right, bottom = corner(width, height, depth - 1, 0)
+    page = f'width="{max(right, 2 * _MARGIN + 8 * max(map(len, heading)))}" height="{bottom}"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {page} font-family="monospace" font-size="12">'
+    return "\n".join([opening, f'<rect {page} fill="white"/>', *parts, "</svg>\n"])
+
+
+def _labels(assignment: DeviceAssignment) -> tuple[np.ndarray, np.ndarray]:
+    """What to write on each core, and on each chip."""
+    sites = assignment.topology._sites
+    labels = np.where(sites.grid < 0, "x", "-").astype(object)
+    for replica, core in np.ndindex(assignment.core_assignment.shape[:2]):
+        labels[tuple(assignment.core_assignment[replica, core])] = f"{replica}.{core}"
+    hosts = np.full(sites.shape[:3], "", object)
+    hosts[tuple(sites.points.T[:3])] = [f"h{host}" for host in sites.hosts]
+    return labels, hosts

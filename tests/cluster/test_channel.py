@@ -1,0 +1,194 @@
+"""The side channel between real processes. They need no JAX, so they start fast."""
+
+import os
+import signal
+import socket
+import textwrap
+
+import pytest
+from processes import LAUNCH, by_hand, free_address, launch, python, records, run_all
+
+from meshloom import _cluster
+from meshloom._cluster import wire
+
+pytestmark = pytest.mark.processes
+
+JOIN = """
+import json, os, signal, socket, sys, threading, time
+from meshloom import _cluster
+from meshloom._cluster import faults, wire
+from meshloom._cluster.channel import Channel
+from meshloom._cluster.faults import Timeouts
+
+rank = int(os.environ["MESHLOOM_RANK"])
+address = wire.parse_address(os.environ["MESHLOOM_COORDINATOR"])
+channel = _cluster._channel = Channel(rank, int(os.environ["MESHLOOM_PROCESS_COUNT"]), Timeouts.choose())
+with faults.joining():
+    channel.join(*address) if rank else channel.host(wire.listen(*address))
+    channel.exchange("start-up")
+
+def show(name, value):
+    print(f"{name}={json.dumps(value)}", flush=True)
+"""
+
+
+def member(body=""):
+    return python(JOIN + textwrap.dedent(body))
+
+
+def test_alone_every_call_returns_at_once():
+    payload = object()
+    with _cluster.compiling():
+        _cluster.agree("anything", {"mesh": "data:2"})
+    assert _cluster.exchange("anything", payload) == [payload]
+
+
+@pytest.fixture(scope="module")
+def conversation():
+    body = """
+    def talk(topic):
+        heard[topic] = [_cluster.exchange(topic, [topic, turn, rank]) for turn in range(100)]
+
+    heard = {}
+    threads = [threading.Thread(target=talk, args=(topic,)) for topic in "abc"]
+    [thread.start() for thread in threads], [thread.join() for thread in threads]
+    show("heard", heard)
+    show("sizes", [len(text) for text in _cluster.exchange("large", "é\\n" * 10**6 * rank)])
+
+    for junk in [b"GET / HTTP/1.1\\r\\n\\r\\n", b"[]\\n", b'{"type": "call"}\\n', b"x" * 10**4]:
+        with socket.create_connection(address) as stray:
+            stray.sendall(junk)
+    try:
+        _cluster.exchange("after", {1j})
+    except TypeError as error:
+        show("refused", str(error))
+    show("after", _cluster.exchange("after", (rank,)))
+
+    _cluster.agree("equal", {"sizes": {"a": 1, "b": (2,)} if rank else {"b": [2], "a": 1}})
+    state = ["w"] * 500 + ["odd" if rank == 1 else "even"] + ["w"] * 500
+    try:
+        _cluster.agree("unequal", {"mesh": 4, "state": state})
+    except ValueError as error:
+        show("disagreement", str(error))
+    """
+    results = by_hand(member(body), 3)
+    assert [result.returncode for result in results] == [0] * 3, [result.stderr for result in results]
+    return "".join(result.stdout for result in results)
+
+
+def test_threads_exchange_on_their_own_topics_in_order(conversation):
+    expected = {topic: [[[topic, turn, rank] for rank in range(3)] for turn in range(100)] for topic in "abc"}
+    assert records(conversation, "heard") == [expected] * 3
+
+
+def test_payloads_may_be_larger_than_a_socket_buffer(conversation):
+    assert records(conversation, "sizes") == [[0, 2 * 10**6, 4 * 10**6]] * 3
+
+
+def test_stray_connections_and_bad_payloads_harm_nothing(conversation):
+    assert records(conversation, "refused") == ["processes exchange JSON values only, not set"] * 3
+    assert records(conversation, "after") == [[[0], [1], [2]]] * 3
+
+
+def test_a_disagreement_shows_the_ranks_and_where_their_values_differ(conversation):
+    messages = records(conversation, "disagreement")
+    assert messages == messages[:1] * 3
+    for part in ["disagree on state", '"even"', "on rank 0 and rank 2", '"odd"', "on rank 1"]:
+        assert part in messages[0]
+    assert len(messages[0]) < 600
+
+
+def test_a_death_ends_ranks_that_are_busy_even_if_a_forked_child_lives_on():
+    body = """
+    if rank == 1:
+        if (child := os.fork()) == 0:
+            time.sleep(600)
+        show("child", child)
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(600)
+    """
+    results = by_hand(member(body), 3)
+    os.kill(records(results[1].stdout, "child")[0], signal.SIGKILL)
+    assert [result.returncode for result in results] == [1, -signal.SIGKILL, 1]
+    assert all("rank 1 died" in results[rank].stderr for rank in (0, 2))
+
+
+def test_an_exception_on_one_rank_is_told_to_the_others():
+    waiter, _ = by_hand(member("1 / (rank - 1); _cluster.exchange('step')"))
+    assert waiter.returncode == 1
+    assert "HostError: rank 1 failed with ZeroDivisionError: division by zero" in waiter.stderr
+
+
+def test_a_stopped_coordinator_is_named_and_killed():
+    body = """
+    channel.set_timeouts(Timeouts(stall=2))
+    if rank == 0:
+        os.kill(os.getpid(), signal.SIGSTOP)
+    _cluster.exchange("step")
+    """
+    result = launch("-n", 2, "--", *member(body))
+    assert result.returncode == 1
+    assert "the job failed: rank 0 stalled" in result.stderr.splitlines()[-1]
+
+
+def test_hosts_that_count_differently_are_told_so():
+    shared = {"MESHLOOM_COORDINATOR": free_address()}
+    ranks = [shared | {"MESHLOOM_RANK": rank, "MESHLOOM_PROCESS_COUNT": 2 + rank} for rank in range(2)]
+    for result in run_all([member()] * 2, ranks):
+        assert result.returncode == 1
+        assert "rank 1 expects 3 processes, but rank 0 expects 2" in result.stderr
+
+
+@pytest.mark.parametrize(("index", "message"), [(0, "rank 1 did not join within 1 s"), (1, "rank 0 did not answer at")])
+def test_a_host_that_never_starts_is_named(index, message):
+    place = ["--hosts", 2, "--host-index", index, "--coordinator", free_address()]
+    result = launch(*place, "--startup-timeout", 1, "--", *member())
+    assert result.returncode == 1
+    assert message in result.stderr.splitlines()[-1]
+
+
+def test_launchers_on_two_hosts_restart_together():
+    body = """
+    if rank == 1 and os.environ["MESHLOOM_RESTARTS"] == "0":
+        os._exit(9)
+    show("attempts", _cluster.exchange("step", os.environ["MESHLOOM_RESTARTS"]))
+    """
+    options = ["--hosts", 2, "--coordinator", free_address(), "--max-restarts", 1]
+    for result in run_all([[*LAUNCH, *options, "--host-index", index, "--", *member(body)] for index in range(2)]):
+        assert result.returncode == 0, result.stderr
+        assert records(result.stdout, "attempts") == [["1", "1"]]
+
+
+def test_a_port_in_use_is_a_transient_fault(monkeypatch):
+    monkeypatch.setattr(wire, "_PATIENCE", 0.1)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(_cluster.HostError, match="the port is in use") as caught,
+    ):
+        wire.listen(*taken.getsockname())
+    assert caught.value.fault.kind == "transient"
+
+
+def test_a_name_that_does_not_resolve_is_explained(monkeypatch):
+    asked = []
+
+    def unknown(host, *args, **kwargs):
+        asked.append(host)
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    monkeypatch.setattr(wire, "_PATIENCE", 0.5)
+    with pytest.raises(OSError, match="the coordinator's host name, 'node0', does not resolve"):
+        wire.resolve_coordinator("node0")
+    assert set(asked) == {"node0"}
+
+
+@pytest.mark.parametrize("text", ["node0:7070", "10.0.0.1:1", "[::1]:65535"])
+def test_addresses_round_trip(text):
+    assert wire.format_address(*wire.parse_address(text)) == text
+
+
+@pytest.mark.parametrize("text", ["", "node0", "node0:", ":7070", "node0:0", "node0:65536", "node0:http", "::1:7070"])
+def test_bad_addresses_are_refused(text):
+    with pytest.raises(ValueError, match="must be HOST:PORT"):
+        wire.parse_address(text)
