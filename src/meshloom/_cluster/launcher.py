@@ -5,11 +5,12 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshloom._base.signals import caught_signals
 from meshloom._cluster import environment, faults, wire
 from meshloom._cluster.cpu_settings import allocator_environment
 from meshloom._cluster.faults import Fault, Timeouts
@@ -55,7 +56,8 @@ def launch(settings: Launch) -> int:
     settings.check()
     relay = Relay()
     restarts = retries = 0
-    with _caught_signals() as signals:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    with caught_signals(number for number in _PASSED_ON if number != signal.SIGHUP or not under_nohup) as signals:
         while True:
             with ExitStack() as stack:
                 group = _Group(settings, restarts, relay, signals, stack)
@@ -74,22 +76,6 @@ def launch(settings: Launch) -> int:
             else:
                 relay.say(f"the job failed: {fault}")
                 return status
-
-
-@contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    caught: list[int] = []
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    previous = {
-        number: signal.signal(number, lambda number, _: caught.append(number))
-        for number in _PASSED_ON
-        if not (number == signal.SIGHUP and under_nohup)
-    }
-    try:
-        yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
 
 
 class _Group:

@@ -3,14 +3,14 @@
 import math
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 from typing import Any
 
 import jax
 
 import meshloom as ml
 from meshloom import _cluster
+from meshloom._base.signals import INTERRUPTS, caught_signals
 from meshloom._cli.training.display import Display, print_summary
 from meshloom._cli.training.job import Job
 from meshloom._cli.training.records import Records, summary_writer_class
@@ -92,7 +92,7 @@ class _Run:
             self.display.say(f"{out} is already at step {self.step}; raise --steps to go on")
 
     def finish(self, as_json: bool) -> int:
-        with _caught_signals() as signals:
+        with caught_signals(INTERRUPTS, ctrl_c_insists=True) as signals:
             stopped_by = self._train(signals) if self.step < self.settings.steps else 0
             if self.checkpoints is not None:
                 self.checkpoints.wait()
@@ -199,25 +199,3 @@ def _facts(job: Job) -> dict[str, Any]:
         "--seed": settings.seed,
         **{option: getattr(settings, option[2:].replace("-", "_")) for option in _ADJUSTABLE},
     }
-
-
-@contextmanager
-def _caught_signals() -> Iterator[list[int]]:
-    """Collect SIGINT and SIGTERM in a list. A later Ctrl-C interrupts, for those who will not wait."""
-    caught: list[int] = []
-    first = math.inf
-
-    def note(number: int, frame: object) -> None:
-        nonlocal first
-        first = min(first, time.monotonic())
-        # One key press may arrive twice, from the terminal and from a parent that passes it on.
-        if number == signal.SIGINT and time.monotonic() - first > 1:
-            raise KeyboardInterrupt
-        caught.append(number)
-
-    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield caught
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
