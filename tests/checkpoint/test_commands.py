@@ -141,7 +141,7 @@ def test_bad_conversions_are_explained(run, tmp_path, monkeypatch):
         with pytest.raises(ValueError, match=problem):
             command("convert", tmp_path / source, tmp_path / "out", *options)
     monkeypatch.setitem(sys.modules, "tensorflow", None)
-    with pytest.raises(ImportError, match=r"meshloom\[tensorflow\]"):
+    with pytest.raises(ImportError, match="pip install tensorflow"):
         command("convert", DATA / "tensorflow" / "basic", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

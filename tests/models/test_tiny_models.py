@@ -218,7 +218,7 @@ def test_missing_and_damaged_files_are_named(folder, monkeypatch):
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         ml.models.load(str(folder / "absent"))
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(ImportError, match=r"meshloom\[hub\]"):
+    with pytest.raises(ImportError, match="pip install huggingface_hub"):
         ml.models.load("distilbert/distilgpt2")
 
 

@@ -210,5 +210,5 @@ def test_mistakes(options, message):
 
 def test_a_tpu_target_without_libtpu_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "libtpu", None)
-    with pytest.raises(ImportError, match=r"pip install 'meshloom\[tpu\]'"):
+    with pytest.raises(ImportError, match=r"pip install 'jax\[tpu\]'"):
         ml.plan(step, make_state(), BATCH, target="v5e:2x4")

@@ -29,7 +29,7 @@ def read(prefix: Path) -> tuple[dict[str, Tensor], list[str]]:
         import tensorflow as tf
     except ImportError:
         raise ImportError(
-            f"{prefix} is a TensorFlow checkpoint. To read it you need: pip install 'meshloom[tensorflow]'"
+            f"{prefix} is a TensorFlow checkpoint. To read it you need: pip install tensorflow"
         ) from None
 
     def explained(call: Any, argument: str) -> Any:

@@ -72,7 +72,7 @@ def find_target(name: str) -> Target:
 
 def _compile_only_devices(name: str, generation: str, topology: Topology) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None:
-        raise ImportError(f"Planning for {name} needs the TPU compiler: pip install 'meshloom[tpu]'")
+        raise ImportError(f"Planning for {name} needs the TPU compiler: pip install 'jax[tpu]'")
     os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     # JAX runs the two cores of a v4 chip as one device, but the compiler has to be told so.
     options: dict[str, Any] = {"chip_config_name": "megacore"} if generation == "v4" else {}

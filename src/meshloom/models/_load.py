@@ -106,7 +106,7 @@ def fetch(source: str | os.PathLike[str], *patterns: str) -> Path:
         from huggingface_hub import snapshot_download
     except ImportError:
         raise ImportError(
-            f"{source} is not a folder, and to download it you need: pip install 'meshloom[hub]'"
+            f"{source} is not a folder, and to download it you need: pip install huggingface_hub"
         ) from None
     try:
         return Path(snapshot_download(source, allow_patterns=list(patterns)))

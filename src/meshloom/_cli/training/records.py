@@ -14,7 +14,7 @@ def summary_writer_class() -> Any:
     try:
         from tensorboardX import SummaryWriter
     except ImportError:
-        raise ImportError("--tensorboard needs a package: pip install 'meshloom[tensorboard]'") from None
+        raise ImportError("--tensorboard needs a package: pip install tensorboardX") from None
     return SummaryWriter
 
 

@@ -30,7 +30,7 @@ class ModelTokenizer:
         try:
             from tokenizers import Tokenizer
         except ImportError:
-            raise ImportError("--from needs the model's tokenizer: pip install 'meshloom[hub]'") from None
+            raise ImportError("--from needs the model's tokenizer: pip install tokenizers") from None
         self.vocabulary = vocabulary
         self._source = source
         try:
