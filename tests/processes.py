@@ -11,7 +11,7 @@ from tempfile import TemporaryFile
 
 from meshloom._cluster import wire
 
-WORKER = [sys.executable, str(Path(__file__).parent / "hosts" / "worker.py")]
+WORKER = [sys.executable, str(Path(__file__).parent / "cluster" / "worker.py")]
 MESHLOOM = [sys.executable, "-m", "meshloom"]
 LAUNCH = [*MESHLOOM, "launch"]
 # Only a hang reaches this, however loaded the machine.

@@ -9,7 +9,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from hosts import worker
+from cluster import worker
 from processes import LAUNCH, WORKER, by_hand, free_address, launch, python, records, run_all
 
 import meshloom as ml
