@@ -28,9 +28,7 @@ def read(prefix: Path) -> tuple[dict[str, Tensor], list[str]]:
     try:
         import tensorflow as tf
     except ImportError:
-        raise ImportError(
-            f"{prefix} is a TensorFlow checkpoint. To read it you need: pip install tensorflow"
-        ) from None
+        raise ImportError(f"{prefix} is a TensorFlow checkpoint. To read it you need: pip install tensorflow") from None
 
     def explained(call: Any, argument: str) -> Any:
         try:
