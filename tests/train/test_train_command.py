@@ -15,9 +15,9 @@ from commands import run_main
 from jax.experimental.compilation_cache.compilation_cache import reset_cache
 
 import meshloom as ml
-from meshloom._cli.training.job import Job, make_optimizer, optimizer_state_on_host
 from meshloom._cli.training.settings import LEARNING_RATES
 from meshloom._cli.training.tokens import ByteTokenizer, ModelTokenizer, tokenizer_for
+from meshloom._cli.training.trainer import Trainer, make_optimizer, optimizer_state_on_host
 
 TINY_MODELS = Path(__file__).parents[1] / "data" / "tiny_models"
 TEXT = "".join(f"the {a} {b} the {c}\n" for a in ("cat", "dog") for b in ("sees", "likes") for c in "xyz") * 20
@@ -131,7 +131,7 @@ def test_the_exported_model_has_the_held_out_loss_on_the_end_of_the_text(meshloo
 
 
 def test_ctrl_c_saves_and_the_same_command_resumes_to_the_same_bits(train, unbroken, tmp_path):
-    batch = Job.batch
+    batch = Trainer.batch
 
     def signalling(job, step):
         if step == 4:
@@ -139,7 +139,7 @@ def test_ctrl_c_saves_and_the_same_command_resumes_to_the_same_bits(train, unbro
         return batch(job, step)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Job, "batch", signalling)
+        patch.setattr(Trainer, "batch", signalling)
         stopped = train(tmp_path, "--json")
     step = json.loads(stopped.output)["step"]
     assert stopped.status == 130

@@ -26,7 +26,7 @@ def is_python_number(value: Any) -> bool:
 
 
 @dataclass
-class Leaf:
+class Item:
     paths: list[str]
     """More than one when the same variable appears in several places."""
     value: Any
@@ -39,16 +39,16 @@ class Leaves:
         self._paths, self._leaves, self._structure = flatten_with_paths(tree, is_variable)
         if repeated := [path for path, count in Counter(self._paths).items() if count > 1]:
             raise CheckpointError(f"two leaves have the path {repeated[0]!r}. Rename one of them.")
-        distinct: dict[Any, Leaf] = {}
-        self.others: list[Leaf] = []
+        distinct: dict[Any, Item] = {}
+        self.others: list[Item] = []
         for path, value in zip(self._paths, self._leaves, strict=True):
             if isinstance(value, _ARRAYS) or is_python_number(value):
                 identity = value._cell if is_live(value) else path
-                distinct.setdefault(identity, Leaf([], value)).paths.append(path)
+                distinct.setdefault(identity, Item([], value)).paths.append(path)
             else:
-                self.others.append(Leaf([path], value))
+                self.others.append(Item([path], value))
         self.arrays = list(distinct.values())
 
-    def rebuild(self, replacements: Sequence[Leaf]) -> Any:
+    def rebuild(self, replacements: Sequence[Item]) -> Any:
         values = {path: leaf.value for leaf in replacements for path in leaf.paths}
         return self._structure.unflatten(list(map(values.get, self._paths, self._leaves)))

@@ -9,11 +9,11 @@ import numpy as np
 from meshloom._checkpoint import dtypes, manifest, runs
 from meshloom._checkpoint.arrays import StoredArray
 from meshloom._checkpoint.errors import CheckpointError, bulleted
-from meshloom._checkpoint.leaves import Leaf, Leaves, is_loop
+from meshloom._checkpoint.leaves import Item, Leaves, is_loop
 from meshloom._checkpoint.manifest import Entry
 from meshloom._checkpoint.parallel import Task, alone, run_all, together
+from meshloom._checkpoint.receivers import Receiver, receiver_like
 from meshloom._checkpoint.store import Folder, Location
-from meshloom._checkpoint.targets import Target, target_like
 from meshloom._state.cell import Cell
 from meshloom._state.variable import Variable
 
@@ -42,11 +42,11 @@ def restore_into(path: Location, tree: Any, *, partial: bool = False) -> Any:
 
 
 def restore_variable(variable: Variable, path: Location, key: str) -> None:
-    _restore(path, [Leaf([key], variable)], allow_missing=False, allow_extra=True)
+    _restore(path, [Item([key], variable)], allow_missing=False, allow_extra=True)
 
 
 def read_entries(folder: Folder, entries: Sequence[Entry]) -> list[np.ndarray]:
-    return _read(folder, [(entry, Target(entry.shape, entry.restored)) for entry in entries])
+    return _read(folder, [(entry, Receiver(entry.shape, entry.restored)) for entry in entries])
 
 
 def _read_all(folder: Folder) -> dict[str, np.ndarray]:
@@ -55,15 +55,15 @@ def _read_all(folder: Folder) -> dict[str, np.ndarray]:
     return {path: value for entry, value in zip(entries, values, strict=True) for path in entry.paths}
 
 
-def _restore(path: Location, leaves: Sequence[Leaf], *, allow_missing: bool, allow_extra: bool) -> list[Leaf]:
-    targets = [_target(leaf) for leaf in leaves]
-    share = together if any(target.spans_processes for target in targets) else alone
+def _restore(path: Location, leaves: Sequence[Item], *, allow_missing: bool, allow_extra: bool) -> list[Item]:
+    receivers = [_receiver(leaf) for leaf in leaves]
+    share = together if any(receiver.spans_processes for receiver in receivers) else alone
     restored: dict[int, Any] = {}
 
     def read(folder: Folder) -> list[str]:
         saved = manifest.load(folder)
-        matches = _match(folder, saved.by_path(), leaves, targets, allow_missing, allow_extra)
-        values = _read(folder, [(entry, targets[index]) for index, entry in matches.items()])
+        matches = _match(folder, saved.by_path(), leaves, receivers, allow_missing, allow_extra)
+        values = _read(folder, [(entry, receivers[index]) for index, entry in matches.items()])
         restored.update(zip(matches, values, strict=True))
         return [entry.folder for entry in saved.arrays[:1]]
 
@@ -79,9 +79,9 @@ def _restore(path: Location, leaves: Sequence[Leaf], *, allow_missing: bool, all
     return _commit([(leaves[index], value) for index, value in restored.items()])
 
 
-def _target(leaf: Leaf) -> Target:
+def _receiver(leaf: Item) -> Receiver:
     try:
-        return target_like(leaf.value)
+        return receiver_like(leaf.value)
     except ValueError as error:
         raise CheckpointError(f"cannot restore into {leaf.paths[0]!r}: {error}") from error
 
@@ -89,8 +89,8 @@ def _target(leaf: Leaf) -> Target:
 def _match(
     folder: Folder,
     saved: dict[str, Entry],
-    leaves: Sequence[Leaf],
-    targets: Sequence[Target],
+    leaves: Sequence[Item],
+    receivers: Sequence[Receiver],
     allow_missing: bool,
     allow_extra: bool,
 ) -> dict[int, Entry]:
@@ -102,13 +102,13 @@ def _match(
     if not allow_extra:
         unpaired += [f"{path!r}: in the checkpoint, but not in the target" for path in saved if path not in wanted]
     problems, matches = [], {}
-    for index, (leaf, target) in enumerate(zip(leaves, targets, strict=True)):
+    for index, (leaf, receiver) in enumerate(zip(leaves, receivers, strict=True)):
         entries = [saved[path] for path in leaf.paths if path in saved]
         if len({(entry.shape, entry.stored_dtype, *entry.digests) for entry in entries}) > 1:
             problems.append(f"{leaf.paths}: one variable in the target, but saved as different arrays")
         elif entries:
             matches[index] = entries[0]
-            if mismatch := target.mismatch(entries[0]):
+            if mismatch := receiver.mismatch(entries[0]):
                 problems.append(f"{leaf.paths[0]!r}: {mismatch}")
     if wanted and not (matches or problems or unpaired):
         problems.append("they have no path in common")
@@ -120,17 +120,17 @@ def _match(
     return matches
 
 
-def _read(folder: Folder, wanted: Sequence[tuple[Entry, Target]]) -> list[Any]:
+def _read(folder: Folder, wanted: Sequence[tuple[Entry, Receiver]]) -> list[Any]:
     values: list[Any] = []
     for batch in _batches(wanted):
         tasks: list[Task] = []
         makers: list[Callable[[], Any]] = []
-        for entry, target in batch:
+        for entry, receiver in batch:
             array = StoredArray(folder, entry)
             array.check_size()
-            if target.depends_on_value(entry):
-                _check_value(array, target)
-            destinations, make = _allocate(entry, target)
+            if receiver.depends_on_value(entry):
+                _check_value(array, receiver)
+            destinations, make = _allocate(entry, receiver)
             tasks += array.fill(destinations)
             makers.append(make)
         run_all(tasks, min(folder.threads, len(tasks)))
@@ -138,32 +138,32 @@ def _read(folder: Folder, wanted: Sequence[tuple[Entry, Target]]) -> list[Any]:
     return values
 
 
-def _batches(wanted: Sequence[tuple[Entry, Target]]) -> Iterator[Sequence[tuple[Entry, Target]]]:
+def _batches(wanted: Sequence[tuple[Entry, Receiver]]) -> Iterator[Sequence[tuple[Entry, Receiver]]]:
     start = size = 0
-    for end, (_, target) in enumerate(wanted, 1):
-        size += math.prod(target.shape) * target.dtype.itemsize
+    for end, (_, receiver) in enumerate(wanted, 1):
+        size += math.prod(receiver.shape) * receiver.dtype.itemsize
         if size >= _BATCH_BYTES or end == len(wanted):
             yield wanted[start:end]
             start, size = end, 0
 
 
-def _allocate(entry: Entry, target: Target) -> Any:
+def _allocate(entry: Entry, receiver: Receiver) -> Any:
     try:
-        return target.allocate()
+        return receiver.allocate()
     except MemoryError:
         raise CheckpointError(f"{entry.paths[0]!r}, of shape {entry.shape}, does not fit in memory") from None
 
 
-def _check_value(array: StoredArray, target: Target) -> None:
+def _check_value(array: StoredArray, receiver: Receiver) -> None:
     value = array.read_chunk(())
-    if not dtypes.survives(value, target.dtype):
+    if not dtypes.survives(value, receiver.dtype):
         raise CheckpointError(
             f"{array.entry.paths[0]!r} was saved in {array.folder} as {value}, "
-            f"which the target's {target.dtype} cannot hold exactly"
+            f"which the target's {receiver.dtype} cannot hold exactly"
         )
 
 
-def _commit(restored: Sequence[tuple[Leaf, Any]]) -> list[Leaf]:
+def _commit(restored: Sequence[tuple[Item, Any]]) -> list[Item]:
     """Fill the variables, and return the other leaves with their new values."""
     updates, others = [], []
     for leaf, value in restored:
@@ -173,7 +173,7 @@ def _commit(restored: Sequence[tuple[Leaf, Any]]) -> list[Leaf]:
                 updates.append((leaf.value._cell, buffer, format))
                 continue
             value = leaf.value._attach(Cell(format, buffer))
-        others.append(Leaf(leaf.paths, value))
+        others.append(Item(leaf.paths, value))
     for cell, buffer, format in updates:
         cell.commit(buffer, format)
     return others

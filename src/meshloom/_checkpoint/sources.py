@@ -11,7 +11,7 @@ import numpy as np
 
 from meshloom._checkpoint import dtypes, grid
 from meshloom._checkpoint.errors import CheckpointError
-from meshloom._checkpoint.leaves import Leaf, Leaves, is_loop, is_python_number
+from meshloom._checkpoint.leaves import Item, Leaves, is_loop, is_python_number
 from meshloom._checkpoint.manifest import Entry
 from meshloom._layout.formats import Placed, to_bits
 from meshloom._layout.tiles import clip
@@ -79,7 +79,7 @@ def from_host(paths: list[str], shape: tuple[int, ...], dtype: np.dtype, load: C
     """A value that every process has, so that the first writes it."""
     stored = dtypes.named(dtype.name)
     if stored is None:
-        raise _unsavable(Leaf(paths, None), f"an array of dtype {dtype}")
+        raise _unsavable(Item(paths, None), f"an array of dtype {dtype}")
     writes = jax.process_index() == 0
 
     def tiles() -> Tiles:
@@ -89,14 +89,14 @@ def from_host(paths: list[str], shape: tuple[int, ...], dtype: np.dtype, load: C
     return Source(paths, shape, stored.name, stored, shape, tiles)
 
 
-def _source(leaf: Leaf) -> Source:
+def _source(leaf: Item) -> Source:
     value = leaf.value
     if isinstance(value, Variable):
         try:
             placed = Placed(*value._aggregate())
         except ValueError as error:
             raise CheckpointError(f"cannot save {leaf.paths[0]!r}: {error}") from error
-        source = _source(Leaf(leaf.paths, placed))
+        source = _source(Item(leaf.paths, placed))
         return source.narrowed() if value.save_as_bf16 else source
     if isinstance(value, Placed):
         return _from_devices(leaf, value._buffer, value._format.bits.shape)
@@ -114,7 +114,7 @@ def _source(leaf: Leaf) -> Source:
     return replace(source, python_number=is_python_number(value))
 
 
-def _from_devices(leaf: Leaf, buffer: jax.Array, shape: tuple[int, ...]) -> Source:
+def _from_devices(leaf: Item, buffer: jax.Array, shape: tuple[int, ...]) -> Source:
     if buffer.is_deleted():
         raise CheckpointError(f"cannot save {leaf.paths[0]!r}: its buffer was donated or deleted")
     # Where every process has an array of its own, the first one's stands for all.
@@ -132,7 +132,7 @@ def _device_tiles(buffer: jax.Array, shape: tuple[int, ...]) -> Tiles:
             yield clip(shard.index, shape), np.asarray(alias)
 
 
-def _unsavable(leaf: Leaf, what: str) -> CheckpointError:
+def _unsavable(leaf: Item, what: str) -> CheckpointError:
     return CheckpointError(
         f"cannot save {leaf.paths[0]!r}, which is {what}. A checkpoint holds numeric arrays, PRNG keys and "
         "numbers: convert the leaf, leave it out, or pass it in a CheckpointManager's `extra`."

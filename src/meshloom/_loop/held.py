@@ -31,7 +31,7 @@ _SAME_STATE = "A step must return state of the structure, shapes and dtypes that
 
 
 @dataclass
-class _Leaf:
+class _HeldLeaf:
     path: str
     given: Any
     """What the step sees if that is no plain array: a variable, a Python number, any other object."""
@@ -55,7 +55,7 @@ class HeldState:
     def __init__(self, state: Any, mesh: Mesh, replicas: Replicas, layouts: Any, dims: Any, update: str) -> None:
         self._replicas, self._update = replicas, update
         paths, leaves, contents, self._structure = read_state(state)
-        self._leaves = [_Leaf(path, leaf) for path, leaf in zip(paths, leaves, strict=True)]
+        self._leaves = [_HeldLeaf(path, leaf) for path, leaf in zip(paths, leaves, strict=True)]
         arrays = {i: _array(paths[i], value) for i, value in enumerate(contents) if is_array(value)}
         shapes = [(leaves[i] if isinstance(leaves[i], Variable) else array).shape for i, array in arrays.items()]
         shardings = resolve_layouts([paths[i] for i in arrays], shapes, mesh, layouts, dims)
@@ -116,7 +116,7 @@ class HeldState:
         spec = tuple(tuple(axis for axis in axes if axis in mesh.shape) for axes in moved(format, mesh).spec)
         return replace(format, mesh=mesh, spec=spec)
 
-    def _adopt(self, leaf: _Leaf, array: Any, storage: Storage) -> None:
+    def _adopt(self, leaf: _HeldLeaf, array: Any, storage: Storage) -> None:
         format = storage.format
         if isinstance(array, Variable):
             cell = array._cell
@@ -148,7 +148,7 @@ class HeldState:
         return [(paths[cell], storage) for cell, storage in self.storage.items()] + others
 
     def on_host(self) -> Any:
-        def read(leaf: _Leaf) -> Any:
+        def read(leaf: _HeldLeaf) -> Any:
             if leaf.cell is None or isinstance(leaf.given, Variable):
                 return leaf.given
             return leaf.cell.read().item() if leaf.is_number else leaf.cell.read()

@@ -11,7 +11,7 @@ import numpy as np
 from meshloom._graph.levels import as_function, is_traced
 from meshloom._layout.formats import Placed, is_key
 from meshloom._state.cell import Cell, Initializer, convert, lazy_cell, place
-from meshloom._state.options import Options
+from meshloom._state.options import VariableOptions
 from meshloom._state.rows import copies
 from meshloom._state.scope import current_scope, trace
 from meshloom._state.updates import as_array, canonical
@@ -61,7 +61,7 @@ def _defer(function: Callable[[], Any], dtype: Any) -> Any:
     return Deferred(lambda *values: run(*values)[-1], traced.cells, traced.results.shape, traced.results.dtype)
 
 
-def make_cell(initial: Any, options: Options) -> Cell:
+def make_cell(initial: Any, options: VariableOptions) -> Cell:
     """The cell for a result of `read_initial` that is not traced."""
     format = options.stored_format(initial.shape, initial.dtype)
 

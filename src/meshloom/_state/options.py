@@ -16,14 +16,14 @@ _AGGREGATIONS = ("none", "sum", "mean", "only_first_replica")
 
 
 @dataclass(frozen=True)
-class Placement:
+class Residence:
     mesh: Mesh
     layout: Layout
     explicit: bool
     """Whether the user or the initial value gave the layout."""
 
     @classmethod
-    def choose(cls, mesh: Any, layout: Any, initial: "Placement | None") -> "Placement":
+    def choose(cls, mesh: Any, layout: Any, initial: "Residence | None") -> "Residence":
         """From the arguments of `Variable`, and where its initial value lies."""
         if mesh is not None and not isinstance(mesh, Mesh):
             raise TypeError(f"mesh= takes a meshloom.Mesh, such as Mesh('data:4'), not {mesh!r}.")
@@ -44,27 +44,27 @@ class Placement:
         return cls(initial.mesh, initial.layout, True)
 
     @classmethod
-    def of(cls, array: Any) -> "Placement | None":
+    def of(cls, array: Any) -> "Residence | None":
         """Where a concrete array lies, if on a mesh."""
         sharding = array._format.sharding if isinstance(array, Placed) else getattr(array, "sharding", None)
         return cls.on(sharding) if isinstance(sharding, NamedSharding) else None
 
     @classmethod
-    def on(cls, sharding: NamedSharding) -> "Placement":
+    def on(cls, sharding: NamedSharding) -> "Residence":
         layout = Layout.from_sharding(sharding)
         assert layout.mesh is not None
         return cls(layout.mesh, layout, any(layout._spec))
 
 
 @dataclass(frozen=True)
-class Options:
+class VariableOptions:
     trainable: bool
     synchronization: str
     aggregation: str
     save_as_bf16: bool
     rank: int
     # Left out of comparisons, so that a variable still maps together with its slots after `relayout`.
-    placement: Placement = field(compare=False)
+    residence: Residence = field(compare=False)
 
     @property
     def on_read(self) -> bool:
@@ -72,7 +72,7 @@ class Options:
 
     @property
     def replicas(self) -> int:
-        return self.placement.mesh.shape.get(AXIS, 1)
+        return self.residence.mesh.shape.get(AXIS, 1)
 
     def check(self, dtype: Any) -> None:
         if self.synchronization not in _SYNCHRONIZATIONS:
@@ -88,7 +88,7 @@ class Options:
 
     def value_format(self, shape: tuple[int, ...], dtype: Any) -> Format:
         """The format of the value as read. A slot of another rank than its weight is replicated."""
-        mesh, layout = self.placement.mesh, self.placement.layout
+        mesh, layout = self.residence.mesh, self.residence.layout
         layout = layout if len(shape) == self.rank else Layout(mesh, ())
         return Format.of(shape, dtype, layout._sharding(len(shape), mesh))
 
@@ -97,11 +97,11 @@ class Options:
         format = self.value_format(shape, dtype)
         if not self.on_read:
             return format
-        mesh = self.placement.mesh
+        mesh = self.residence.mesh
         if format.mesh != mesh.jax_mesh or any(AXIS in axes for axes in format.spec):
             raise ValueError(
                 f"An on_read variable has a whole copy on each replica, so it cannot take the layout "
-                f"{self.placement.layout!r}. Give layout= a named layout that leaves out {AXIS!r}."
+                f"{self.residence.layout!r}. Give layout= a named layout that leaves out {AXIS!r}."
             )
         rows = to_spec([AXIS if AXIS in mesh.shape else None], 1)
         return Format((self.replicas, *shape), dtype, format.mesh, rows + format.spec)

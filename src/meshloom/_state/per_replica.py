@@ -17,7 +17,7 @@ from meshloom._base.paths import flatten_with_paths
 from meshloom._layout.mesh import Mesh, tracing_for
 from meshloom._state.cell import Cell
 from meshloom._state.outline import Outline, is_array, is_copy, is_variable, take_arrays
-from meshloom._state.replicas import AXIS, Replicas, agree, varies
+from meshloom._state.replicas import AXIS, ReplicaScope, agree, varies
 from meshloom._state.scope import current_scope
 from meshloom._state.updates import as_array
 
@@ -25,7 +25,7 @@ from meshloom._state.updates import as_array
 def run_replicas(fn: Callable[..., Any], mesh: Mesh, args: Any, kwargs: Any) -> Any:
     """Traced: the whole of a replicated call, in the current scope."""
     parent = current_scope()
-    if isinstance(parent, Replicas):
+    if isinstance(parent, ReplicaScope):
         raise ValueError("replicate cannot be nested. Inside it, call the inner function directly.")
     count = mesh.shape[AXIS]
     paths, leaves, structure = flatten_with_paths({"args": args, "kwargs": kwargs}, is_variable)
@@ -38,7 +38,7 @@ def run_replicas(fn: Callable[..., Any], mesh: Mesh, args: Any, kwargs: Any) -> 
     written: list[Cell] = []
 
     def one_replica(slices: dict[int, jax.Array]) -> Any:
-        scope = Replicas(parent, count)
+        scope = ReplicaScope(parent, count)
         own = structure.unflatten(slices.get(index, _local(leaf, scope)) for index, leaf in enumerate(leaves))
         with scope.entered(), tracing_for(mesh):
             result = fn(*own["args"], **own["kwargs"])
@@ -73,14 +73,14 @@ def _by_replica(rows: jax.Array, mesh: Mesh) -> jax.Array:
     return lax.with_sharding_constraint(rows, NamedSharding(mesh.jax_mesh, spec))
 
 
-def _local(leaf: Any, scope: Replicas) -> Any:
+def _local(leaf: Any, scope: ReplicaScope) -> Any:
     """A copy of an on-read variable with only this replica's row. Any other leaf as it is."""
     if is_copy(leaf) and leaf._has_rows(np.shape(leaf._leaf)):
         return leaf._with_leaf(scope.own_row(leaf._leaf))
     return leaf
 
 
-def _sort_results(result: Any, carried: set[int], scope: Replicas) -> tuple[dict[int, Any], dict[int, Any]]:
+def _sort_results(result: Any, carried: set[int], scope: ReplicaScope) -> tuple[dict[int, Any], dict[int, Any]]:
     """By leaf number, the arrays that come back a row a replica, and those that come back once."""
     rows, shared = {}, {}
     paths, leaves, _ = flatten_with_paths(result, is_variable)

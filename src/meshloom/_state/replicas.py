@@ -19,7 +19,7 @@ NOT_THREADED = (
 )
 
 
-class Replicas(Scope):
+class ReplicaScope(Scope):
     """The scope of one call of `replicate`. Its writes reach `parent` when the call ends.
 
     Here the value of an on-read cell is the replica's own row.

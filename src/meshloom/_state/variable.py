@@ -18,8 +18,8 @@ from meshloom._state import rows, updates
 from meshloom._state.cell import Cell, place
 from meshloom._state.initial import make_cell, read_initial
 from meshloom._state.operators import Operators
-from meshloom._state.options import Options, Placement
-from meshloom._state.replicas import NOT_THREADED, Replicas, agree, agree_on_scatter
+from meshloom._state.options import Residence, VariableOptions
+from meshloom._state.replicas import NOT_THREADED, ReplicaScope, agree, agree_on_scatter
 from meshloom._state.scope import Scope, current_scope
 
 
@@ -35,7 +35,7 @@ class Variable(Operators):
     "only_first_replica". `trainable` defaults to True for on_write and False for on_read.
     """
 
-    _options: Options
+    _options: VariableOptions
     _cell: Cell | None
     """Its storage. None in a copy that a pytree operation rebuilt, which holds a bare `_leaf`."""
     _leaf: Any
@@ -55,21 +55,21 @@ class Variable(Operators):
     ) -> None:
         value = read_initial(initial, dtype)
         if isinstance(initial, Variable):
-            origin: Placement | None = initial._options.placement
+            origin: Residence | None = initial._options.residence
         else:
-            origin = None if is_traced(value) else Placement.of(value if callable(initial) else initial)
-        self._options = Options(
+            origin = None if is_traced(value) else Residence.of(value if callable(initial) else initial)
+        self._options = VariableOptions(
             trainable=synchronization == "on_write" if trainable is None else bool(trainable),
             synchronization=synchronization,
             aggregation=aggregation,
             save_as_bf16=bool(save_as_bf16),
             rank=len(value.shape),
-            placement=Placement.choose(mesh, layout, origin),
+            residence=Residence.choose(mesh, layout, origin),
         )
         self._options.check(value.dtype)
         if is_traced(value):
             self._options.stored_format(value.shape, value.dtype)  # Refuses a bad layout.
-            stacked = self._options.on_read and not isinstance(current_scope(), Replicas)
+            stacked = self._options.on_read and not isinstance(current_scope(), ReplicaScope)
             self._hold(rows.copies(value, self._options.replicas) if stacked else value)
         else:
             self._cell, self._leaf = make_cell(value, self._options), None
@@ -95,7 +95,7 @@ class Variable(Operators):
 
     @property
     def layout(self) -> Layout:
-        return self._options.placement.layout
+        return self._options.residence.layout
 
     @property
     def synchronization(self) -> str:
@@ -121,7 +121,7 @@ class Variable(Operators):
     @property
     def components(self) -> Any:
         """What each replica holds, indexed by replica. A layout that splits over "data" gives each a part."""
-        if isinstance(current_scope(), Replicas):
+        if isinstance(current_scope(), ReplicaScope):
             raise ValueError(
                 "Inside replicate a replica sees only its own component, as .value. "
                 "For all of them, use jax.lax.all_gather(variable.value, 'data')."
@@ -166,10 +166,10 @@ class Variable(Operators):
     def relayout(self, layout: Layout | tuple[Any, ...]) -> None:
         """Move the variable to another layout, on this mesh or another."""
         cell = self._uncompiled("relayout")
-        mesh = self._options.placement.mesh
+        mesh = self._options.residence.mesh
         if isinstance(layout, Layout) and layout.mesh is not None:
             mesh = layout.mesh
-        options = dataclasses.replace(self._options, placement=Placement.choose(mesh, layout, None))
+        options = dataclasses.replace(self._options, residence=Residence.choose(mesh, layout, None))
         format = options.stored_format(self.shape, self.dtype)
         if format.shape != cell.format.shape:
             cell.commit(place(rows.spread(self.value, self.aggregation, options.replicas), format), format)
@@ -227,7 +227,7 @@ class Variable(Operators):
         if not self._has_rows(getattr(contents, "shape", ())):
             return contents
         scope = current_scope()
-        if isinstance(scope, Replicas):
+        if isinstance(scope, ReplicaScope):
             return scope.own_row(contents)
         return rows.combine(contents, self.aggregation)
 
@@ -246,7 +246,7 @@ class Variable(Operators):
     def _assign(self, name: str, value: Any) -> None:
         cell, scope = self._writable(name)
         value = updates.operand(value, self.shape, self.dtype, f"The value of {name}")
-        if isinstance(scope, Replicas):
+        if isinstance(scope, ReplicaScope):
             if not self._options.on_read:
                 value = agree(value, self.aggregation, f"The argument of {name}")
         elif self._options.on_read:
@@ -261,7 +261,7 @@ class Variable(Operators):
                 "or synchronization='on_write'."
             )
         indices, values = updates.scatter_operands(name, indices, values, self.shape, self.dtype)
-        if isinstance(scope, Replicas):
+        if isinstance(scope, ReplicaScope):
             indices, values = agree_on_scatter(name, indices, values, self.aggregation)
         self._write(name, cell, scope, indices, values)
 
@@ -315,8 +315,8 @@ class Variable(Operators):
     @staticmethod
     def _wrap(cell: Cell) -> "Variable":
         """A plain mirrored variable whose storage is `cell`."""
-        placement = Placement.on(cell.format.sharding)
-        variable = _rebuild(Options(True, "on_write", "none", False, len(cell.format.shape), placement), [None])
+        residence = Residence.on(cell.format.sharding)
+        variable = _rebuild(VariableOptions(True, "on_write", "none", False, len(cell.format.shape), residence), [None])
         variable._cell = cell
         return variable
 
@@ -350,7 +350,7 @@ class Variable(Operators):
         return rows.spreader(self.aggregation, format, self._format)(buffer), self._format
 
 
-def _rebuild(options: Options, leaves: Any) -> Variable:
+def _rebuild(options: VariableOptions, leaves: Any) -> Variable:
     variable = object.__new__(Variable)
     variable._options = options
     variable._hold(*leaves)

@@ -12,9 +12,9 @@ import meshloom as ml
 from meshloom import _cluster
 from meshloom._base.signals import INTERRUPTS, caught_signals
 from meshloom._cli.training.display import Display, print_summary
-from meshloom._cli.training.job import Job
 from meshloom._cli.training.records import Records, summary_writer_class
 from meshloom._cli.training.settings import Settings
+from meshloom._cli.training.trainer import Trainer
 
 # Steps go to the devices in bursts, between which the bar moves and a signal is heard.
 _BURST_SECONDS, _LONGEST_BURST = 0.5, 64
@@ -45,12 +45,12 @@ class _Run:
         self.leader = jax.process_index() == 0
         self.display = Display(leader=self.leader)
         with _cluster.compiling():  # A download or a long text is no stall.
-            self.job = job = Job(settings, mesh, self.display)
-        self.settings = settings = job.settings
-        self.facts = _facts(job)
+            self.trainer = trainer = Trainer(settings, mesh, self.display)
+        self.settings = settings = trainer.settings
+        self.facts = _facts(trainer)
         _cluster.agree("the training run", self.facts | {"--save-every": settings.save_every})
         self.display.say(
-            f"Training {job.weights:,} weights on {job.corpus.size:,} {job.tokenizer.unit}, "
+            f"Training {trainer.weights:,} weights on {trainer.corpus.size:,} {trainer.tokenizer.unit}, "
             f"on the {mesh.devices.flat[0].platform.upper()} mesh {mesh}"
         )
         self.step = 0
@@ -83,7 +83,7 @@ class _Run:
             raise ValueError(
                 f"cannot resume the run in {out}, as {refused[0]}. Change it back, or choose another --out"
             )
-        if (saved := checkpoints.restore(self.job.loop)) is None:
+        if (saved := checkpoints.restore(self.trainer.loop)) is None:
             return
         self.step, self.loss = saved.step, saved.extra["loss"]
         if self.step < self.settings.steps:
@@ -103,7 +103,7 @@ class _Run:
             "loss": self.loss,
             "tokens_per_second": self.speed,
             "mesh": str(self.mesh),
-            "weights": self.job.weights,
+            "weights": self.trainer.weights,
             "out": self.settings.out and str(self.settings.out),
         }
         if stopped_by:
@@ -116,17 +116,17 @@ class _Run:
         return 128 + stopped_by if stopped_by else 0
 
     def _results(self) -> dict[str, Any]:
-        held_out_loss = self.job.held_out_loss()
+        held_out_loss = self.trainer.held_out_loss()
         if not math.isfinite(held_out_loss):
             raise ValueError(f"the held-out loss is {held_out_loss}; start again with a lower --learning-rate")
         if self.records is not None:
             self.records.sync(held_out_loss)
-        report = self.job.loop.explain()
+        report = self.trainer.loop.explain()
         return {
             "held_out_loss": held_out_loss,
             "state_bytes": report.state_bytes,
             "device_bytes": report.device_bytes,
-            "sample": self.job.sample(),
+            "sample": self.trainer.sample(),
         }
 
     def _train(self, signals: list[int]) -> int:
@@ -138,7 +138,7 @@ class _Run:
         with self.display.progress(self.step, settings.steps) as show, ExitStack() as tracing:
             while self.step < settings.steps and not stopped_by:
                 if traced and self.step + 1 == max(traced[0], self.first_step + 1) <= traced[-1]:
-                    tracing.enter_context(self.job.loop.profile(f"{settings.out}/profile"))
+                    tracing.enter_context(self.trainer.loop.profile(f"{settings.out}/profile"))
                 next_save = (self.step // settings.save_every + 1) * settings.save_every
                 ends = (self.step + burst, next_save, settings.steps, traced.start - 1, traced.stop - 1)
                 count = min(end for end in ends if end > self.step) - self.step
@@ -159,7 +159,7 @@ class _Run:
         """Returns the seconds that they took."""
         settings, steps = self.settings, range(self.step + 1, self.step + count + 1)
         start = time.perf_counter()
-        metrics = self.job.loop.run(map(self.job.batch, steps), steps=count)
+        metrics = self.trainer.loop.run(map(self.trainer.batch, steps), steps=count)
         seconds = time.perf_counter() - start
         rows = []
         for step, loss, norm in zip(steps, metrics["loss"], metrics["gradient_norm"], strict=True):
@@ -183,18 +183,18 @@ class _Run:
         if self.records is not None:
             self.records.sync()
         if self.checkpoints is not None:
-            export = {"config": self.job.config(), "source": self.settings.source, "prefix": "params"}
+            export = {"config": self.trainer.config(), "source": self.settings.source, "prefix": "params"}
             extra = {"huggingface": export, "train": self.facts, "loss": self.loss}
-            self.checkpoints.save(self.step, self.job.loop, position=self.step, extra=extra)
+            self.checkpoints.save(self.step, self.trainer.loop, position=self.step, extra=extra)
 
 
-def _facts(job: Job) -> dict[str, Any]:
+def _facts(trainer: Trainer) -> dict[str, Any]:
     """What tells one run from another, in the words of the message about a change."""
-    settings, model = job.settings, job.model
+    settings, model = trainer.settings, trainer.model
     sizes = ", ".join(f"{name} {getattr(model, name)}" for name in ("width", "layers", "heads", "context"))
     return {
         "the model": f"{settings.source or 'a byte model'} ({sizes})",
-        "the text": f"{job.corpus.size:,} {job.tokenizer.unit} (fingerprint {job.corpus.fingerprint[:16]})",
+        "the text": f"{trainer.corpus.size:,} {trainer.tokenizer.unit} (fingerprint {trainer.corpus.fingerprint[:16]})",
         "--optimizer": settings.optimizer,
         "--seed": settings.seed,
         **{option: getattr(settings, option[2:].replace("-", "_")) for option in _ADJUSTABLE},

@@ -53,7 +53,7 @@ def optimizer_state_on_host(optimizer: optax.GradientTransformation, params: Any
     return jax.tree.unflatten(jax.tree.structure(shapes), leaves)
 
 
-class Job:
+class Trainer:
     def __init__(self, settings: Settings, mesh: ml.Mesh, display: Display) -> None:
         self.model, params = _make_model(settings)
         self.settings = settings = replace(settings, context=min(settings.context, self.model.context))

@@ -23,7 +23,7 @@ _ALIGNMENT = 64
 
 
 @dataclass(frozen=True)
-class Target:
+class Receiver:
     shape: tuple[int, ...]
     """With a key's trailing dimension, and without padding."""
     dtype: np.dtype
@@ -86,17 +86,17 @@ class Target:
         return [(boxes[owner], tiles[owner]) for owner in boxes], make
 
 
-def target_like(like: Any) -> Target:
+def receiver_like(like: Any) -> Receiver:
     """A variable's target makes a `Placed`, which the caller commits."""
     if isinstance(like, Variable | Placed):
         return _in_format(like._target() if isinstance(like, Variable) else like._format)
     if is_python_number(like):
         kind = next(kind for kind in (bool, int, float, complex) if isinstance(like, kind))
-        return Target((), np.dtype(kind), wrap=np.ndarray.item, python_number=True)
+        return Receiver((), np.dtype(kind), wrap=np.ndarray.item, python_number=True)
     if isinstance(like, np.generic):
-        return Target((), like.dtype, wrap=lambda host: host[()])
+        return Receiver((), like.dtype, wrap=lambda host: host[()])
     if isinstance(like, np.ndarray):
-        return Target(like.shape, like.dtype)
+        return Receiver(like.shape, like.dtype)
     # An array that was never placed stays free to move, so that it mixes with arrays on a mesh.
     unplaced = isinstance(like, jax.Array) and not like.committed
     dtype, sharding = like.dtype, None if unplaced else like.sharding
@@ -109,12 +109,14 @@ def target_like(like: Any) -> Target:
     def wrap(value: Any) -> Any:
         return from_bits(jnp.asarray(value, bits.dtype) if unplaced else value, dtype)
 
-    return Target(bits.shape, bits.dtype, buffer, wrap, _key_name(dtype))
+    return Receiver(bits.shape, bits.dtype, buffer, wrap, _key_name(dtype))
 
 
-def _in_format(format: Format) -> Target:
+def _in_format(format: Format) -> Receiver:
     bits = format.bits
-    return Target(bits.shape, bits.dtype, format.stored, lambda buffer: Placed(buffer, format), _key_name(format.dtype))
+    return Receiver(
+        bits.shape, bits.dtype, format.stored, lambda buffer: Placed(buffer, format), _key_name(format.dtype)
+    )
 
 
 def _key_name(dtype: Any) -> str | None:
