@@ -13,11 +13,11 @@ import meshloom as ml
 from meshloom._checkpoint.manager import Saved
 from meshloom._cli.main import build_app
 from meshloom._compiler.hlo import Collective
+from meshloom._layout.assignment import DeviceAssignment
 from meshloom._layout.formats import Placed
 from meshloom._loop.explain import Leaf, Report
 from meshloom._planner.result import Candidate, LargeArray
 from meshloom._planner.targets import Chip
-from meshloom._topology.assignment import DeviceAssignment
 
 TESTS = Path(__file__).parent
 # Users get these from a call, and never name or construct their classes.

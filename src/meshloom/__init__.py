@@ -11,7 +11,9 @@ if _TYPE_CHECKING:
     from meshloom._checkpoint.write import save
     from meshloom._cluster.initialize import initialize
     from meshloom._feeds.infeed import Infeed
-    from meshloom._layout.layout import Layout, shard
+    from meshloom._layout.assignment import assign_devices
+    from meshloom._layout.constraint import shard
+    from meshloom._layout.layout import Layout
     from meshloom._layout.mesh import Mesh
     from meshloom._layout.tiles import partition
     from meshloom._loop.loop import Loop
@@ -20,7 +22,6 @@ if _TYPE_CHECKING:
     from meshloom._planner.result import Plan
     from meshloom._state.replicate import replicate
     from meshloom._state.variable import Variable
-    from meshloom._topology.assignment import assign_devices
     from meshloom._topology.topology import Topology
 
     __version__: str
@@ -59,14 +60,14 @@ _HOMES = {
     "Topology": "_topology.topology",
     "Variable": "_state.variable",
     "accumulate": "_ops.accumulate",
-    "assign_devices": "_topology.assignment",
+    "assign_devices": "_layout.assignment",
     "initialize": "_cluster.initialize",
     "partition": "_layout.tiles",
     "plan": "_planner.plan",
     "replicate": "_state.replicate",
     "restore": "_checkpoint.read",
     "save": "_checkpoint.write",
-    "shard": "_layout.layout",
+    "shard": "_layout.constraint",
 }
 
 

@@ -7,6 +7,7 @@ from checkpoint_helpers import chunks, flip, noise
 from oracle import assert_trees_close
 
 import meshloom as ml
+from meshloom._state.variable import backing_of
 
 OPTIMIZER = optax.adam(0.05)
 BATCHES = [noise(12, 37, seed=seed) for seed in range(6)]
@@ -34,7 +35,7 @@ def new_loop(mesh, seed=0):
 
 def cells(loop):
     leaves = jax.tree.leaves(loop._checkpoint_tree(), is_leaf=lambda node: isinstance(node, ml.Variable))
-    return [leaf._cell for leaf in leaves if isinstance(leaf, ml.Variable)]
+    return [backing_of(leaf).cell for leaf in leaves if isinstance(leaf, ml.Variable)]
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@ import pytest
 from checkpoint_helpers import DATA, assert_same, chunks, flip, noise
 
 import meshloom as ml
+from meshloom._state.variable import backing_of
 
 ON_READ = json.loads((DATA / "on_read.json").read_text())
 
@@ -38,7 +39,7 @@ def test_no_device_holds_more_than_its_rows_and_the_padding_is_zero(tmp_path):
     ml.save(tmp_path, {"table": noise(17, 16), "other": 1})
     variable, _ = never_made((17, 16), mesh=ml.Mesh("data:8"), layout=("data", None))
     variable.restore(tmp_path, "table")
-    buffer = variable._cell.buffer()
+    buffer = backing_of(variable).cell.buffer()
     assert {shard.data.shape for shard in buffer.addressable_shards} == {(3, 16)}
     np.testing.assert_array_equal(buffer, np.pad(noise(17, 16), ((0, 7), (0, 0))))
     with pytest.raises(ml.CheckpointError, match="'tabel': missing"):

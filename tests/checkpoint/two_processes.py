@@ -10,6 +10,7 @@ import numpy as np
 
 import meshloom as ml
 from meshloom._checkpoint.arrays import StoredArray
+from meshloom._state.variable import backing_of
 
 ml.initialize(cpu_devices=2)
 folder, rank, mesh = Path(sys.argv[1]), jax.process_index(), ml.Mesh("data:4")
@@ -32,7 +33,7 @@ def state(fill):
 
 
 def local_sum(tree):
-    return sum(float(shard.data.sum()) for shard in tree["rows"]._cell.buffer().addressable_shards)
+    return sum(float(shard.data.sum()) for shard in backing_of(tree["rows"]).cell.buffer().addressable_shards)
 
 
 def failure(call, *args):

@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import meshloom as ml
 from meshloom import Layout
+from meshloom._layout.layout import sharding_of
 
 DATA = Path(__file__).parents[1] / "data" / "placement"
 OP_SHARDINGS, DTENSOR, PARTITIONS = (
@@ -136,7 +137,7 @@ def test_arrays_move_between_layouts_and_meshes():
     ):
         moved = layout.place(moved)
         np.testing.assert_array_equal(moved, array)
-        assert getattr(moved, "_buffer", moved).sharding == layout._sharding(2)
+        assert getattr(moved, "_buffer", moved).sharding == sharding_of(layout, 2)
     keys = jax.random.split(jax.random.key(0), 4)
     np.testing.assert_array_equal(jax.random.key_data(Layout(wide, ("y",)).place(keys)), jax.random.key_data(keys))
 
@@ -178,3 +179,9 @@ PAIR = Layout.tile([0, 1])
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises(ValueError, match=message):
         mistake()
+
+
+def test_an_array_on_explicit_axes_is_placed_in_unequal_tiles():
+    mesh = jax.make_mesh((2, 2), ("a", "b"), (jax.sharding.AxisType.Explicit,) * 2)
+    array = jax.device_put(np.arange(6), jax.NamedSharding(mesh, jax.P("a")))
+    np.testing.assert_array_equal(ml.Layout(ml.Mesh("data:4"), ("data",)).place(array), np.arange(6))

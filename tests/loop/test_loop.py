@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import itertools
 import json
 import signal
@@ -335,6 +336,7 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step():
     loop = ml.Loop(lambda s, b: ([x + 1 for x in s], None), [np.zeros(8, np.int32)] * 30, mesh=ml.Mesh("data:2"))
     loop.run(None, steps=1), loop.step()
     previous = signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    gc.disable()  # Python drops an exception that is raised inside JAX's callback for the collector.
     try:
         for turn, delay in enumerate(np.random.default_rng(0).uniform(1e-4, 1e-2, 30)):
             with pytest.raises(KeyboardInterrupt):
@@ -343,6 +345,7 @@ def test_ctrl_c_at_any_moment_leaves_a_whole_step():
                     loop.step() if turn % 2 else loop.run(None, steps=5)
             np.testing.assert_array_equal(loop.state, np.full((30, 8), loop.steps))
     finally:
+        gc.enable()
         signal.signal(signal.SIGALRM, previous)
 
 

@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec
 from oracle import assert_trees_close, on_one_device
 
 import meshloom as ml
+from meshloom._state.variable import backing_of
 
 OPTIMIZER = optax.sgd(0.1, momentum=0.9)
 
@@ -164,9 +165,9 @@ def test_keys_numbers_static_leaves_and_variables():
     table = ml.Variable(ones, mesh=ml.Mesh("data:2"))
     state = {"table": table, "key": jax.random.key(0), "count": 0, "rate": 0.5, "name": "run"}
     state["copy"] = jax.eval_shape(lambda: ml.Variable(jnp.zeros(8)))
-    before = table._cell.format
+    before = backing_of(table).cell.format
     plan = ml.plan(counting_step, state, BATCH, mesh="data:8", update="sharded")
-    assert table._cell.pending and table._cell.format == before
+    assert backing_of(table).cell.pending and backing_of(table).cell.format == before
     assert plan.best.microbatches is None and plan.best.state_bytes == 32 * 16 * 4 // 8 + 8 + 4 + 4
     assert json.loads(json.dumps(plan.to_dict()))["candidates"][0]["mesh"] == {"data": 8}
     with pytest.raises(ValueError, match=r"does not call meshloom\.accumulate"):

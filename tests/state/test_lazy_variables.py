@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 import meshloom as ml
 from meshloom._state import cell
 from meshloom._state.scope import trace
+from meshloom._state.variable import backing_of
 
 
 @pytest.fixture
@@ -50,10 +51,10 @@ def test_any_first_use_creates_all_in_one_call(use, compiled):
     ]
     assert (first.shape, others[0].dtype, compiled) == ((2,), np.float32, [])
     use(first)
-    assert not any(variable._cell.pending for variable in others)
+    assert not any(backing_of(variable).cell.pending for variable in others)
     assert_array_equal([variable.value for variable in others], [[2, 2, 2], [3, 3, 3]])
     assert len(compiled) == 1
-    assert [variable._cell.conversions for variable in others] == [0, 0]
+    assert [backing_of(variable).cell.conversions for variable in others] == [0, 0]
 
 
 def test_an_initializer_sees_another_variable_as_it_was():
@@ -104,8 +105,8 @@ def test_a_state_function_may_make_variables_without_running_them(compiled):
         return optax.adam(0.1).init(made)
 
     traced = trace(make_state, [], ())
-    assert set(traced.cells) == {made[name]._cell for name in ("outer", "lazy", "host")}
-    assert (made["traced"]._cell, compiled) == (None, [])
+    assert set(traced.cells) == {backing_of(made[name]).cell for name in ("outer", "lazy", "host")}
+    assert (backing_of(made["traced"]).cell, compiled) == (None, [])
     cell.create(traced.cells)
     assert len(compiled[0].output_shardings) == 2
 

@@ -8,6 +8,7 @@ from jax import lax
 from numpy.testing import assert_allclose, assert_array_equal
 
 import meshloom as ml
+from meshloom._state.variable import backing_of
 
 COLLECTIVES = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
 X = np.arange(4, dtype=np.float32)
@@ -168,7 +169,7 @@ def test_a_variable_from_another_mesh_moves_and_stays_split(mesh):
     variable = ml.Variable(np.arange(8.0), mesh=ml.Mesh("model:4"), layout=("model",))
     ml.replicate(lambda: variable.assign_add(1), mesh)()
     assert_array_equal(variable.value, np.arange(1, 9))
-    assert (variable._cell.format.tile_shape, variable._cell.conversions) == ((4,), 1)
+    assert (backing_of(variable).cell.format.tile_shape, backing_of(variable).cell.conversions) == ((4,), 1)
 
 
 def test_a_failing_callback_loses_nothing(mesh):

@@ -10,14 +10,16 @@ from jax.sharding import NamedSharding, PartitionSpec
 from numpy.testing import assert_array_equal
 
 import meshloom as ml
+from meshloom._checkpoint.holders import mutable_array
 from meshloom._layout.formats import Format
 from meshloom._state import updates
+from meshloom._state.variable import backing_of
 
 TABLE = np.arange(17 * 16, dtype=np.float32).reshape(17, 16)
 
 
 def tiles(variable):
-    return {shard.data.shape for shard in variable._cell.buffer().addressable_shards}
+    return {shard.data.shape for shard in backing_of(variable).cell.buffer().addressable_shards}
 
 
 def test_follows_the_layout_of_its_initial_value():
@@ -57,15 +59,15 @@ def test_every_write_on_an_uneven_table():
     assert_array_equal(table.value, 2 * TABLE - 1)
     assert tiles(table) == {(3, 16)}
     assert [len(part) for part in table.components] == [3, 3, 3, 3, 3, 2, 0, 0]
-    assert table._cell.conversions == 0
+    assert backing_of(table).cell.conversions == 0
 
     operands = tuple(
-        Format(shape, np.dtype(dtype), table._format.mesh, ((),) * len(shape))
+        Format(shape, np.dtype(dtype), backing_of(table).home.mesh, ((),) * len(shape))
         for shape, dtype in [((4,), "int32"), ((4, 16), "float32")]
     )
     for name in ("add", "div", "update"):
-        program = updates._updater(f"scatter_{name}", table._format, operands)
-        text = program.lower(table._format.stored, *(each.stored for each in operands)).compile().as_text()
+        program = updates._updater(f"scatter_{name}", backing_of(table).home, operands)
+        text = program.lower(backing_of(table).home.stored, *(each.stored for each in operands)).compile().as_text()
         assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", text), name
 
 
@@ -121,7 +123,8 @@ def test_a_summed_variable_keeps_its_total():
     assert (count.value, count.components.sum(), count.shape) == (-7, -7, ())
     count.relayout(ml.Layout.replicated(ml.Mesh("data:2")))
     assert (count.value, len(count.components)) == (-7, 2)
-    count._cell.commit(*count._spread(*count._aggregate()))
+    array = mutable_array(count)
+    array.commit(array.prepare(array.read()))
     assert count.value == -7
 
 
@@ -136,7 +139,7 @@ def test_relayout_to_another_mesh_and_to_xla_forms():
         variable.relayout(layout)
         assert (variable.layout, tiles(variable)) == (layout, {tile})
         assert_array_equal(variable.value, TABLE)
-    assert variable._cell.buffer().devices() == {jax.devices()[5]}
+    assert backing_of(variable).cell.buffer().devices() == {jax.devices()[5]}
     assert jax.tree.structure(slots) == jax.tree.structure(variable)
 
 

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracle import on_one_device
 
 import meshloom as ml
+from meshloom._state.variable import backing_of
 
 RANDOM = np.random.default_rng(0)
 START = RANDOM.standard_normal((17, 16), np.float32)
@@ -36,7 +37,7 @@ def weights_on_one_device(optimizer, loss, params, batches):
 
 
 def rows_held(variable):
-    return max(len(shard.data) for shard in variable._cell.buffer().addressable_shards)
+    return max(len(shard.data) for shard in backing_of(variable).cell.buffer().addressable_shards)
 
 
 def test_an_uneven_table_stays_split_through_a_step():
@@ -45,7 +46,7 @@ def test_an_uneven_table_stays_split_through_a_step():
     loop = ml.Loop(training(optimizer, loss), (table, optimizer.init(table)), mesh=mesh)
     assert rows_held(table) == 3
     loop.step(BATCHES[0])
-    assert (rows_held(table), rows_held(loop.state[1][0].trace), table._cell.conversions) == (3, 3, 0)
+    assert (rows_held(table), rows_held(loop.state[1][0].trace), backing_of(table).cell.conversions) == (3, 3, 0)
     assert_allclose(table.value, weights_on_one_device(optimizer, loss, START, BATCHES[:1]), atol=1e-6)
 
 
@@ -58,7 +59,7 @@ def test_a_per_replica_step_has_its_update_sharded():
     assert_allclose(weight.value, weights_on_one_device(optimizer, loss, START, BATCHES), atol=1e-5)
     slots = loop.state[1][0]
     assert slots.count == 3
-    assert {each._cell.format.device_bytes for each in (weight, slots.mu, slots.nu)} == {START.nbytes // 4}
+    assert {backing_of(each).cell.format.device_bytes for each in (weight, slots.mu, slots.nu)} == {START.nbytes // 4}
     report = loop.explain()
     assert not report.notes
     assert "all-reduce" not in {each.kind for each in report.collectives if each.bytes >= START.nbytes}
@@ -120,7 +121,7 @@ def test_one_conversion_for_each_mismatch_of_format():
     ]
     for call, conversions in calls:
         call()
-        assert weight._cell.conversions == conversions
+        assert backing_of(weight).cell.conversions == conversions
     assert_array_equal(weight.value, np.full((8, 4), 10))
 
 

@@ -10,15 +10,10 @@ import numpy as np
 
 from meshloom._base.paths import flatten_with_paths
 from meshloom._checkpoint.errors import CheckpointError
+from meshloom._checkpoint.holders import ArrayHolder, mutable_array
 from meshloom._layout.formats import Placed
-from meshloom._state.outline import is_live, is_variable
-from meshloom._state.variable import Variable
 
-_ARRAYS = (Variable, Placed, jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
-
-
-def is_loop(value: Any) -> bool:
-    return hasattr(value, "_checkpoint_tree")
+_ARRAYS = (Placed, jax.Array, jax.ShapeDtypeStruct, np.ndarray, np.generic)
 
 
 def is_python_number(value: Any) -> bool:
@@ -30,21 +25,26 @@ class Item:
     paths: list[str]
     """More than one when the same variable appears in several places."""
     value: Any
+    """For an `ArrayHolder`, its `MutableArray`."""
 
 
 class Leaves:
     """`arrays` are the leaves of a tree that hold numbers. `others` are the rest, such as functions."""
 
     def __init__(self, tree: Any) -> None:
-        self._paths, self._leaves, self._structure = flatten_with_paths(tree, is_variable)
+        self._paths, self._leaves, self._structure = flatten_with_paths(
+            tree, lambda node: isinstance(node, ArrayHolder)
+        )
         if repeated := [path for path, count in Counter(self._paths).items() if count > 1]:
             raise CheckpointError(f"two leaves have the path {repeated[0]!r}. Rename one of them.")
         distinct: dict[Any, Item] = {}
         self.others: list[Item] = []
         for path, value in zip(self._paths, self._leaves, strict=True):
-            if isinstance(value, _ARRAYS) or is_python_number(value):
-                identity = value._cell if is_live(value) else path
-                distinct.setdefault(identity, Item([], value)).paths.append(path)
+            if isinstance(value, ArrayHolder):
+                array = mutable_array(value)
+                distinct.setdefault(array.identity or path, Item([], array)).paths.append(path)
+            elif isinstance(value, _ARRAYS) or is_python_number(value):
+                distinct[path] = Item([path], value)
             else:
                 self.others.append(Item([path], value))
         self.arrays = list(distinct.values())

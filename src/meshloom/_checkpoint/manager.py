@@ -15,7 +15,7 @@ import numpy as np
 from meshloom._base.counts import checked_count
 from meshloom._checkpoint import manifest, read, runs
 from meshloom._checkpoint.errors import CheckpointError, DamagedError, bulleted
-from meshloom._checkpoint.leaves import is_loop
+from meshloom._checkpoint.holders import TreeHolder
 from meshloom._checkpoint.manifest import Manifest
 from meshloom._checkpoint.parallel import alone, together
 from meshloom._checkpoint.sources import Source, collect, wants_narrowing
@@ -94,7 +94,7 @@ class CheckpointManager:
         def fill(saved: Saved) -> Saved:
             def attempt() -> None:
                 nonlocal saved
-                if is_loop(loop_or_like):
+                if isinstance(loop_or_like, TreeHolder):
                     loop_or_like.restore(saved.path, partial=partial)
                 else:
                     saved = replace(saved, state=read.restore(saved.path, loop_or_like, partial=partial))

@@ -9,13 +9,12 @@ import numpy as np
 from meshloom._checkpoint import dtypes, manifest, runs
 from meshloom._checkpoint.arrays import StoredArray
 from meshloom._checkpoint.errors import CheckpointError, bulleted
-from meshloom._checkpoint.leaves import Item, Leaves, is_loop
+from meshloom._checkpoint.holders import ArrayHolder, MutableArray, TreeHolder, mutable_array
+from meshloom._checkpoint.leaves import Item, Leaves
 from meshloom._checkpoint.manifest import Entry
 from meshloom._checkpoint.parallel import Task, alone, run_all, together
 from meshloom._checkpoint.receivers import Receiver, receiver_like
 from meshloom._checkpoint.store import Folder, Location
-from meshloom._state.cell import Cell
-from meshloom._state.variable import Variable
 
 # How much is read into host memory before it is handed to the devices.
 _BATCH_BYTES = 256 << 20
@@ -28,7 +27,7 @@ def restore(path: Location, like: Any = None, *, partial: bool = False) -> Any:
     place. With no `like`, returns a flat dict of NumPy arrays by path. `partial=True` allows leaves that
     only one side has; those of `like` keep their values.
     """
-    if is_loop(like):
+    if isinstance(like, TreeHolder):
         raise CheckpointError("`like` is a loop. Call loop.restore(path) to fill it.")
     if like is not None:
         return restore_into(path, like, partial=partial)
@@ -41,8 +40,8 @@ def restore_into(path: Location, tree: Any, *, partial: bool = False) -> Any:
     return leaves.rebuild(_restore(path, leaves.arrays, allow_missing=partial, allow_extra=partial))
 
 
-def restore_variable(variable: Variable, path: Location, key: str) -> None:
-    _restore(path, [Item([key], variable)], allow_missing=False, allow_extra=True)
+def restore_one(holder: ArrayHolder, path: Location, key: str) -> None:
+    _restore(path, [Item([key], mutable_array(holder))], allow_missing=False, allow_extra=True)
 
 
 def read_entries(folder: Folder, entries: Sequence[Entry]) -> list[np.ndarray]:
@@ -164,16 +163,8 @@ def _check_value(array: StoredArray, receiver: Receiver) -> None:
 
 
 def _commit(restored: Sequence[tuple[Item, Any]]) -> list[Item]:
-    """Fill the variables, and return the other leaves with their new values."""
-    updates, others = [], []
-    for leaf, value in restored:
-        if isinstance(leaf.value, Variable):
-            buffer, format = leaf.value._spread(value._buffer, value._format)
-            if leaf.value._cell is not None:
-                updates.append((leaf.value._cell, buffer, format))
-                continue
-            value = leaf.value._attach(Cell(format, buffer))
-        others.append(Item(leaf.paths, value))
-    for cell, buffer, format in updates:
-        cell.commit(buffer, format)
-    return others
+    """Fill the mutable arrays, all or none, and return the leaves of the restored tree."""
+    ready = [(leaf, leaf.value.prepare(new) if isinstance(leaf.value, MutableArray) else new) for leaf, new in restored]
+    return [
+        Item(leaf.paths, leaf.value.commit(new) if isinstance(leaf.value, MutableArray) else new) for leaf, new in ready
+    ]

@@ -12,11 +12,11 @@ from jax.sharding import make_single_device_sharding
 
 from meshloom._checkpoint import dtypes, grid
 from meshloom._checkpoint.arrays import Destination
+from meshloom._checkpoint.holders import MutableArray
 from meshloom._checkpoint.leaves import is_python_number
 from meshloom._checkpoint.manifest import Entry
-from meshloom._layout.formats import Format, Placed, abstract_bits, from_bits, is_key
+from meshloom._layout.formats import Format, Placed, abstract_bits, format_of, from_bits, is_key
 from meshloom._layout.tiles import clip
-from meshloom._state.variable import Variable
 
 # A CPU device adopts memory that is aligned so, and copies any other.
 _ALIGNMENT = 64
@@ -87,9 +87,9 @@ class Receiver:
 
 
 def receiver_like(like: Any) -> Receiver:
-    """A variable's target makes a `Placed`, which the caller commits."""
-    if isinstance(like, Variable | Placed):
-        return _in_format(like._target() if isinstance(like, Variable) else like._format)
+    """A mutable array's receiver makes a `Placed`, which the caller commits."""
+    if isinstance(like, MutableArray | Placed):
+        return _in_format(like.format if isinstance(like, MutableArray) else format_of(like))
     if is_python_number(like):
         kind = next(kind for kind in (bool, int, float, complex) if isinstance(like, kind))
         return Receiver((), np.dtype(kind), wrap=np.ndarray.item, python_number=True)

@@ -11,14 +11,12 @@ import numpy as np
 
 from meshloom._checkpoint import dtypes, grid
 from meshloom._checkpoint.errors import CheckpointError
-from meshloom._checkpoint.leaves import Item, Leaves, is_loop, is_python_number
+from meshloom._checkpoint.holders import MutableArray, TreeHolder, held_tree
+from meshloom._checkpoint.leaves import Item, Leaves, is_python_number
 from meshloom._checkpoint.manifest import Entry
-from meshloom._layout.formats import Placed, to_bits
+from meshloom._checkpoint.opaque import REGISTER, hidden_array
+from meshloom._layout.formats import Placed, buffer_of, format_of, to_bits
 from meshloom._layout.tiles import clip
-from meshloom._state.cell import create
-from meshloom._state.opaque import REGISTER, hidden_array
-from meshloom._state.outline import is_live
-from meshloom._state.variable import Variable
 
 Tiles = Iterator[tuple[grid.Box, np.ndarray]]
 
@@ -51,11 +49,12 @@ def wants_narrowing(dtype: Any) -> bool:
 
 def collect(loop_or_tree: Any, dtype: Any) -> list[Source]:
     narrow = wants_narrowing(dtype)
-    leaves = Leaves(loop_or_tree._checkpoint_tree() if is_loop(loop_or_tree) else loop_or_tree)
+    is_loop = isinstance(loop_or_tree, TreeHolder)
+    leaves = Leaves(held_tree(loop_or_tree) if is_loop else loop_or_tree)
     # A loop has already told its state from its settings. Elsewhere only code is safe to leave out.
-    for leaf in [] if is_loop(loop_or_tree) else leaves.others:
+    for leaf in [] if is_loop else leaves.others:
         kind = type(leaf.value).__name__
-        if is_loop(leaf.value):
+        if isinstance(leaf.value, TreeHolder):
             raise CheckpointError(f"cannot save {leaf.paths[0]!r}, which is a loop. Save it alone, or its `state`.")
         if place := hidden_array(leaf.value):
             raise CheckpointError(
@@ -65,12 +64,13 @@ def collect(loop_or_tree: Any, dtype: Any) -> list[Source]:
         if not callable(leaf.value):
             raise _unsavable(leaf, f"a {kind}")
     if not leaves.arrays:
-        given = "the loop's state" if is_loop(loop_or_tree) else f"the {type(loop_or_tree).__name__} that was given"
+        given = "the loop's state" if is_loop else f"the {type(loop_or_tree).__name__} that was given"
         raise CheckpointError(
             f"there is nothing to save: {given} holds no array or number. Pass a loop or a pytree that has some. "
             "For a function that makes the state, pass its result."
         )
-    create([leaf.value._cell for leaf in leaves.arrays if is_live(leaf.value)])
+    if mutable := [leaf.value for leaf in leaves.arrays if isinstance(leaf.value, MutableArray)]:
+        type(mutable[0]).create(mutable)
     sources = [_source(leaf) for leaf in leaves.arrays]
     return [source.narrowed() if narrow else source for source in sources]
 
@@ -91,15 +91,15 @@ def from_host(paths: list[str], shape: tuple[int, ...], dtype: np.dtype, load: C
 
 def _source(leaf: Item) -> Source:
     value = leaf.value
-    if isinstance(value, Variable):
+    if isinstance(value, MutableArray):
         try:
-            placed = Placed(*value._aggregate())
+            placed = value.read()
         except ValueError as error:
             raise CheckpointError(f"cannot save {leaf.paths[0]!r}: {error}") from error
         source = _source(Item(leaf.paths, placed))
         return source.narrowed() if value.save_as_bf16 else source
     if isinstance(value, Placed):
-        return _from_devices(leaf, value._buffer, value._format.bits.shape)
+        return _from_devices(leaf, buffer_of(value), format_of(value).bits.shape)
     if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise _unsavable(leaf, "a shape with no values")
     if isinstance(value, jax.Array):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 if TYPE_CHECKING:
-    from meshloom._topology.assignment import DeviceAssignment
+    from meshloom._layout.assignment import DeviceAssignment
     from meshloom._topology.topology import Topology
 
 
@@ -29,7 +29,7 @@ def show_topology(
     as_json: Annotated[bool, typer.Option("--json", help="Print the assignment as JSON.")] = False,
 ) -> None:
     """Assign replicas to the chips of a topology, and draw them with hop counts."""
-    from meshloom._topology.assignment import assign_devices
+    from meshloom._layout.assignment import assign_devices
     from meshloom._topology.drawing import draw_svg, draw_text, summary
 
     assignment = assign_devices(
@@ -70,7 +70,9 @@ def _sizes(text: str | None, option: str) -> list[int] | None:
 
 
 def _report(assignment: "DeviceAssignment", name: str) -> dict[str, Any]:
-    topology = assignment.topology
+    from meshloom._topology.assignment import tasks_and_ordinals
+
+    topology, (tasks, ordinals) = assignment.topology, tasks_and_ordinals(assignment)
     return {
         "topology": name,
         "mesh_shape": topology.mesh_shape.tolist(),
@@ -81,6 +83,6 @@ def _report(assignment: "DeviceAssignment", name: str) -> dict[str, Any]:
         "cores_per_replica": assignment.cores_per_replica,
         "hops": assignment.hops,
         "core_assignment": assignment.core_assignment.tolist(),
-        "task": assignment._tasks.tolist(),
-        "ordinal": assignment._ordinals.tolist(),
+        "task": tasks.tolist(),
+        "ordinal": ordinals.tolist(),
     }

@@ -11,9 +11,10 @@ import numpy as np
 
 from meshloom._base.paths import flatten_with_paths
 from meshloom._layout.dispatch import jit_to
-from meshloom._layout.formats import Format, Placed, is_key, narrowed
+from meshloom._layout.formats import Format, Placed, format_of, is_key, narrowed
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.patterns import resolve_layouts
+from meshloom._layout.transfer import place
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Batch:
                 path = flatten_with_paths(tree)[0][len(leaves)]
                 raise ValueError(f"Batch leaf {path or '(the batch)'!r} {error}") from None
         kinds = tuple(
-            leaf._format if isinstance(leaf, Placed) else (leaf.shape, leaf.dtype, _is_weak(old))
+            format_of(leaf) if isinstance(leaf, Placed) else (leaf.shape, leaf.dtype, _is_weak(old))
             for old, leaf in zip(given, leaves, strict=True)
         )
         return cls(structure, leaves, (structure, kinds))
@@ -55,8 +56,8 @@ class Batch:
         asked = resolve_layouts(paths, shapes, mesh, layouts, argument="batch_layouts")
         formats, rows = [], {}
         for path, leaf, shape, sharding in zip(paths, self.leaves, shapes, asked, strict=True):
-            if isinstance(leaf, Placed) and leaf._format.mesh == mesh.jax_mesh:
-                formats.append(leaf._format)
+            if isinstance(leaf, Placed) and format_of(leaf).mesh == mesh.jax_mesh:
+                formats.append(format_of(leaf))
             elif sharding is not None:
                 formats.append(Format.of(shape, leaf.dtype, sharding))
             else:
@@ -98,13 +99,6 @@ def _describe(signature: Hashable) -> str:
     return ", ".join(f"{path}: {kind}" if path else kind for path, kind in zip(paths, kinds, strict=True)) or "no batch"
 
 
-def place(leaf: Any, format: Format) -> jax.Array:
-    """The leaf's buffer in `format`, with no copy if it is there already."""
-    if isinstance(leaf, Placed):
-        return leaf._buffer if leaf._format == format else format.put(leaf._format.get(leaf._buffer))
-    return leaf if format.is_buffer(leaf) else format.put(leaf)
-
-
 def stacked_format(format: Format, capacity: int) -> Format:
     """The format of `capacity` buffers, one after another."""
     spec = ((), *format.spec, *[()] * (format.stored.ndim - len(format.spec)))
@@ -117,7 +111,7 @@ def stack(leaves: Sequence[Any], format: Format, stacked: Format) -> jax.Array:
         host = np.zeros(stacked.shape, stacked.dtype)
         host[tuple(slice(size) for size in (len(leaves), *format.shape))] = leaves
         return stacked.put(host)
-    buffers = [place(leaf, format) for leaf in leaves]
+    buffers = [place(leaf, format, copy=False) for leaf in leaves]
     return _stacker(stacked)(buffers + buffers[-1:] * (stacked.shape[0] - len(buffers)))
 
 

@@ -9,6 +9,7 @@ from meshloom import _cluster
 from meshloom._base.counts import checked_count
 from meshloom._feeds.agreement import all_go_on, check_no_failure
 from meshloom._feeds.batches import Batch
+from meshloom._feeds.infeed import Infeed, give_back
 
 # Chunks are sized to last about this long, which bounds the wait for Ctrl-C.
 _CHUNK_SECONDS = 0.5
@@ -71,8 +72,8 @@ class Chunks:
 
     def close(self) -> None:
         """Return to an infeed the batches that an error kept from running, so that its position stays true."""
-        if self._waiting and hasattr(self._stream, "_give_back"):
-            self._stream._give_back(len(self._waiting))
+        if self._waiting and isinstance(self._stream, Infeed):
+            give_back(self._stream, len(self._waiting))
 
     def _has(self, count: int) -> bool:
         if len(self._waiting) < count and self._left and not self._ended:

@@ -108,7 +108,6 @@ class Infeed:
         self.close()
 
     def _give_back(self, count: int) -> None:
-        """Have the last `count` batches, whose leaves the caller still holds, come again."""
         for _ in range(count):
             structure, leaves = self._given.pop()
             self._returned.appendleft(structure.unflatten(x() if isinstance(x, weakref.ref) else x for x in leaves))
@@ -143,6 +142,11 @@ class Infeed:
                 "Give the same dataset as before, from its start."
             )
         return self._source.settle(reading, list(reports))
+
+
+def give_back(infeed: Infeed, count: int) -> None:
+    """Have the last `count` batches, whose leaves the caller still holds, come again."""
+    infeed._give_back(count)  # noqa: SLF001
 
 
 def _starting_point(position: Any, shards: Any, is_function: bool, processes: int) -> tuple[int, int | None]:

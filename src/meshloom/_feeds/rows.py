@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from meshloom._compiler.specs import split_dim
-from meshloom._feeds.batches import Batch, place
+from meshloom._feeds.batches import Batch
 from meshloom._layout.formats import Format, Placed, is_key, to_bits
 from meshloom._layout.mesh import Mesh
+from meshloom._layout.transfer import is_in, place, to_host
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,14 @@ class BatchFormats:
 def as_placed(batch: Batch, formats: Sequence[Format]) -> Any:
     """The batch's pytree with its arrays on the devices. Python numbers stay, to keep their weak types."""
     return batch.structure.unflatten(
-        leaf.item() if abstract.weak_type else Placed(place(leaf, format), format)
+        leaf.item() if abstract.weak_type else Placed(_buffer(leaf, format), format)
         for leaf, abstract, format in zip(batch.leaves, jax.tree.leaves(batch.abstract()), formats, strict=True)
     )
+
+
+def _buffer(leaf: Any, format: Format) -> jax.Array:
+    # By way of the host: the prefetching thread must not start programs among those of the steps.
+    return place(leaf, format, copy=False) if is_in(leaf, format) else format.put(to_host(leaf))
 
 
 def with_rows(format: Format, dim: int | None, count: int) -> Format:
@@ -74,5 +80,4 @@ def with_rows(format: Format, dim: int | None, count: int) -> Format:
 
 def host_bits(leaf: Any) -> np.ndarray:
     """A leaf on the host, with PRNG keys as their bits."""
-    value = leaf._format.get(leaf._buffer) if isinstance(leaf, Placed) else leaf
-    return np.asarray(to_bits(value))
+    return np.asarray(to_bits(to_host(leaf)))

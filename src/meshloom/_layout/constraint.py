@@ -1,10 +1,8 @@
 """Constrain the layout of a value inside a step."""
 
-from __future__ import annotations
-
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +11,23 @@ from jax import lax
 from jax.sharding import NamedSharding
 
 from meshloom._layout.formats import Format, Placed, from_bits, to_bits, to_partition_spec, to_spec
+from meshloom._layout.layout import Layout, sharding_of, tiling_of, tiling_with_devices
 from meshloom._layout.mesh import tracing_mesh
-from meshloom._layout.tiling import REPLICATED, Tiling, numbered
-
-if TYPE_CHECKING:
-    from meshloom._layout.layout import Layout
+from meshloom._layout.tiling import REPLICATED, numbered
 
 
-def shard_array(x: Any, layout: Layout) -> Any:
+def shard(x: Any, layout: Layout) -> Any:
+    """`x`, an array or a pytree of them, constrained to `layout`. Its gradient is constrained alike.
+
+    The values never change, and the shape need not divide. Outside compiled code the array is moved.
+    """
+    if not isinstance(layout, Layout):
+        raise TypeError(f"shard takes a Layout, as in shard(x, Layout(mesh, ('data', None))), not {layout!r}.")
+    leaves, structure = jax.tree.flatten(x)
+    return jax.tree.unflatten(structure, list(map(_shard_array, leaves, [layout] * len(leaves))))
+
+
+def _shard_array(x: Any, layout: Layout) -> Any:
     if isinstance(x, Placed):
         return layout.place(x)
     if not isinstance(x, jax.Array | np.ndarray):
@@ -28,7 +35,7 @@ def shard_array(x: Any, layout: Layout) -> Any:
     # A constant is no tracer, yet inside `jit` it has to be constrained, not moved.
     if isinstance(x, jax.core.Tracer) or isinstance(lax.iota(np.int32, 1), jax.core.Tracer):
         return _constrain(x, layout)
-    format = Format.of(x.shape, x.dtype, layout._sharding(x.ndim))
+    format = Format.of(x.shape, x.dtype, sharding_of(layout, x.ndim))
     spec = tuple(() if x.shape[dim] % parts else format.spec[dim] for dim, parts in enumerate(format.parts))
     if spec != format.spec:
         warnings.warn(
@@ -55,14 +62,14 @@ def _sharding_in_program(x: Any, layout: Layout) -> NamedSharding:
     mesh, inputs = tracing_mesh.get(), jax.typeof(x).sharding.mesh
     context = jax.sharding.get_abstract_mesh()
     if mesh and layout.mesh and layout.mesh != mesh and layout.mesh.shape == mesh.shape:
-        layout = type(layout)(mesh, layout._spec)
+        layout = Layout(mesh, layout.spec)
     size = mesh.size if mesh else 0 if inputs.empty or inputs.size == 1 else inputs.size
     if size and layout.mesh is None:
-        sharding = _in_program_order(layout, size)._sharding(x.ndim, mesh)
+        sharding = sharding_of(_in_program_order(layout, size), x.ndim, mesh)
         if mesh is None:
             sharding = NamedSharding(sharding.mesh.abstract_mesh, sharding.spec)
     else:
-        sharding = layout._sharding(x.ndim, mesh)
+        sharding = sharding_of(layout, x.ndim, mesh)
     if mesh and set(sharding.mesh.devices.flat) != set(mesh.devices.flat):
         raise ValueError(f"{layout!r} is on other devices than the step, which runs on {mesh!r}.")
     if not context.manual_axes:
@@ -77,9 +84,9 @@ def _sharding_in_program(x: Any, layout: Layout) -> NamedSharding:
 
 def _in_program_order(layout: Layout, size: int) -> Layout:
     """An XLA form that a program on `size` devices can hold: the same tiles, on other devices if need be."""
-    if layout._tiling.kind == REPLICATED:
+    if tiling_of(layout).kind == REPLICATED:
         return layout.partial_tile(np.arange(size))
-    tiling = layout._tiling_with_devices()
+    tiling = tiling_with_devices(layout)
     if sorted(tiling.devices) != list(range(size)):
         raise ValueError(
             f"{layout!r} must use each of the devices 0 to {size - 1} that the step runs on: JAX cannot "
@@ -87,4 +94,4 @@ def _in_program_order(layout: Layout, size: int) -> Layout:
         )
     if tiling.axes_in_order():
         return layout
-    return layout._from_tiling(Tiling.of(numbered(tiling.holders().shape), partial=True))
+    return Layout.partial_tile(numbered(tiling.holders().shape))

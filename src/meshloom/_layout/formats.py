@@ -211,6 +211,14 @@ class Placed:
         return np.asarray(self._format.get(self._buffer), dtype)
 
 
+def buffer_of(placed: Placed) -> jax.Array:
+    return placed._buffer  # noqa: SLF001
+
+
+def format_of(placed: Placed) -> Format:
+    return placed._format  # noqa: SLF001
+
+
 def spans_hosts(mesh: jax.sharding.Mesh) -> bool:
     return len({device.process_index for device in mesh.devices.flat}) > 1
 

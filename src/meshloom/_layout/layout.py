@@ -10,8 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom._base.counts import is_integer
 from meshloom._layout import dtensor, transfer
-from meshloom._layout.constraint import shard_array
-from meshloom._layout.formats import Placed, Spec, to_partition_spec
+from meshloom._layout.formats import Placed, Spec, to_partition_spec, to_spec
 from meshloom._layout.mesh import Mesh, auto_mesh
 from meshloom._layout.tiling import MANUAL, ONE_DEVICE, REPLICATED, Tiling, device_numbers, numbered
 from meshloom._topology.picture import draw_tiles
@@ -38,10 +37,10 @@ class Layout:
         self._spec = read_spec(spec, mesh)
 
     @classmethod
-    def _from_tiling(cls, tiling: Tiling) -> "Layout":
+    def _from_tiling(cls, tiling: Tiling, serialized: bytes | None = None) -> "Layout":
         layout = cls.__new__(cls)
         layout.mesh = None
-        layout._tiling = tiling
+        layout._tiling, layout._serialized = tiling, serialized  # noqa: SLF001
         return layout
 
     @classmethod
@@ -113,9 +112,7 @@ class Layout:
     @classmethod
     def from_op_sharding(cls, data: bytes) -> "Layout":
         """Read a serialized `OpSharding`, with its devices listed or in the iota form."""
-        layout = cls._from_tiling(Tiling.decode(data))
-        layout._serialized = bytes(data)
-        return layout
+        return cls._from_tiling(Tiling.decode(data), bytes(data))
 
     def to_op_sharding(self) -> bytes:
         """A serialized `OpSharding`. A named layout numbers its devices by their place in the mesh."""
@@ -140,7 +137,7 @@ class Layout:
 
     def to_sharding(self, *, mesh: Mesh | None = None) -> NamedSharding:
         """The JAX sharding. The numbers in XLA's forms count the devices of `mesh`, or `jax.devices()`."""
-        return self._sharding(len(self.tile_counts), mesh)
+        return sharding_of(self, len(self.tile_counts), mesh)
 
     @property
     def spec(self) -> tuple[str | tuple[str, ...] | None, ...] | None:
@@ -160,17 +157,17 @@ class Layout:
         The result is a `jax.Array` if the tiles are equal. If not, it is a padded array that `np.asarray`,
         `place` and `unpack` read.
         """
-        return transfer.place(array, self._sharding(np.ndim(array), mesh))
+        return transfer.copy_to(array, sharding_of(self, np.ndim(array), mesh))
 
     def unpack(self, array: Any) -> list[np.ndarray]:
         """The tile of `array` that each device holds in this layout, on the host, in device order."""
-        self._check_rank(np.ndim(array))
-        return transfer.unpack(array, self._tiling_with_devices())
+        _check_rank(self, np.ndim(array))
+        return transfer.unpack(array, tiling_with_devices(self))
 
     def pack(self, pieces: Sequence[Any], *, mesh: Mesh | None = None) -> jax.Array | Placed:
         """An array in this layout from each device's tile, in device order. The inverse of `unpack`."""
-        shape, dtype, read = transfer.join(pieces, self._tiling_with_devices(mesh))
-        return transfer.build(shape, dtype, self._sharding(len(shape), mesh), read)
+        shape, dtype, read = transfer.join(pieces, tiling_with_devices(self, mesh))
+        return transfer.build(shape, dtype, sharding_of(self, len(shape), mesh), read)
 
     @cached_property
     def _tiling(self) -> Tiling:
@@ -178,53 +175,6 @@ class Layout:
         names = list(self.mesh.shape)
         splits = [[names.index(axis) for axis in axes] for axes in self._spec]
         return Tiling.of_axes(numbered(self.mesh.devices.shape), splits) if splits else Tiling(REPLICATED)
-
-    def _tiling_with_devices(self, mesh: Mesh | None = None) -> Tiling:
-        """The tiling, with "all devices" spelled out."""
-        if self._tiling.is_manual:
-            raise ValueError(
-                f"{self!r} is manual, which JAX cannot express as a sharding: the program decides what each "
-                "device holds. Write that part with meshloom.replicate or jax.shard_map."
-            )
-        if self._tiling.kind != REPLICATED:
-            return self._tiling
-        mesh = self.mesh or mesh
-        return Tiling.of(np.arange(mesh.size if mesh else jax.device_count()), partial=True)
-
-    def _check_rank(self, ndim: int) -> None:
-        if len(self.tile_counts) > ndim:
-            raise ValueError(
-                f"{self!r} is for {len(self.tile_counts)} dimensions, but the array has {ndim}. "
-                "Give one entry for each dimension."
-            )
-
-    def _spec_on(self, mesh: Mesh) -> Spec | None:
-        """An XLA form as splits over the axes of `mesh`, if there are such."""
-        tiling = self._tiling_with_devices(mesh)
-        return tiling.spec_on(mesh.shape) if max(tiling.devices) < mesh.size else None
-
-    def _sharding(self, ndim: int, mesh: Mesh | None = None) -> NamedSharding:
-        """The sharding of an array of `ndim` dimensions, whether or not its shape divides."""
-        self._check_rank(ndim)
-        if self.mesh is not None:
-            return _named_sharding(self.mesh.jax_mesh, self._spec, ndim)
-        if mesh is not None and (spec := self._spec_on(mesh)) is not None:
-            return _named_sharding(mesh.jax_mesh, spec, ndim)
-        tiling = self._tiling_with_devices(mesh)
-        pool = mesh.devices.ravel() if mesh else np.array(jax.devices())
-        if max(tiling.devices) >= len(pool):
-            owner = f"the mesh {mesh}" if mesh else "the job"
-            raise ValueError(
-                f"{self!r} names device {max(tiling.devices)}, but {owner} has only devices 0 to {len(pool) - 1}."
-            )
-        # Arrays can meet in one JAX program only if their meshes list the devices in the same order.
-        if found := tiling.axes_in_order():
-            axes, spec = found
-            devices = pool[sorted(tiling.devices)].reshape(list(axes.values()))
-            return _named_sharding(auto_mesh(devices, tuple(axes)), spec, ndim)
-        names = [f"tile{dim}" for dim in range(len(tiling.counts))]
-        jax_mesh = auto_mesh(pool[tiling.holders()], (*names, "copy"))
-        return _named_sharding(jax_mesh, tuple((name,) for name in names), ndim)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Layout) and self._identity == other._identity
@@ -257,21 +207,65 @@ class Layout:
         """The layout, then a picture of the devices that hold each tile."""
         if self.mesh is not None:
             ids = np.array([device.id for device in self.mesh.devices.flat])
-            holders = ids[self._tiling_with_devices().holders()]
+            holders = ids[tiling_with_devices(self).holders()]
         else:
             holders = self._tiling.holders() if self._tiling.devices else np.array(["every device"])
         return f"{self!r}\n{draw_tiles(holders)}"
 
 
-def shard(x: Any, layout: Layout) -> Any:
-    """`x`, an array or a pytree of them, constrained to `layout`. Its gradient is constrained alike.
+def tiling_of(layout: Layout) -> Tiling:
+    return layout._tiling  # noqa: SLF001
 
-    The values never change, and the shape need not divide. Outside compiled code the array is moved.
-    """
-    if not isinstance(layout, Layout):
-        raise TypeError(f"shard takes a Layout, as in shard(x, Layout(mesh, ('data', None))), not {layout!r}.")
-    leaves, structure = jax.tree.flatten(x)
-    return jax.tree.unflatten(structure, list(map(shard_array, leaves, [layout] * len(leaves))))
+
+def tiling_with_devices(layout: Layout, mesh: Mesh | None = None) -> Tiling:
+    """The tiling, with "all devices" spelled out."""
+    if tiling_of(layout).is_manual:
+        raise ValueError(
+            f"{layout!r} is manual, which JAX cannot express as a sharding: the program decides what each "
+            "device holds. Write that part with meshloom.replicate or jax.shard_map."
+        )
+    if tiling_of(layout).kind != REPLICATED:
+        return tiling_of(layout)
+    mesh = layout.mesh or mesh
+    return Tiling.of(np.arange(mesh.size if mesh else jax.device_count()), partial=True)
+
+
+def _check_rank(layout: Layout, ndim: int) -> None:
+    if len(layout.tile_counts) > ndim:
+        raise ValueError(
+            f"{layout!r} is for {len(layout.tile_counts)} dimensions, but the array has {ndim}. "
+            "Give one entry for each dimension."
+        )
+
+
+def spec_on(layout: Layout, mesh: Mesh) -> Spec | None:
+    """An XLA form as splits over the axes of `mesh`, if there are such."""
+    tiling = tiling_with_devices(layout, mesh)
+    return tiling.spec_on(mesh.shape) if max(tiling.devices) < mesh.size else None
+
+
+def sharding_of(layout: Layout, ndim: int, mesh: Mesh | None = None) -> NamedSharding:
+    """The sharding of an array of `ndim` dimensions, whether or not its shape divides."""
+    _check_rank(layout, ndim)
+    if layout.mesh is not None:
+        return _named_sharding(layout.mesh.jax_mesh, to_spec(layout.spec, 0), ndim)
+    if mesh is not None and (spec := spec_on(layout, mesh)) is not None:
+        return _named_sharding(mesh.jax_mesh, spec, ndim)
+    tiling = tiling_with_devices(layout, mesh)
+    pool = mesh.devices.ravel() if mesh else np.array(jax.devices())
+    if max(tiling.devices) >= len(pool):
+        owner = f"the mesh {mesh}" if mesh else "the job"
+        raise ValueError(
+            f"{layout!r} names device {max(tiling.devices)}, but {owner} has only devices 0 to {len(pool) - 1}."
+        )
+    # Arrays can meet in one JAX program only if their meshes list the devices in the same order.
+    if found := tiling.axes_in_order():
+        axes, spec = found
+        devices = pool[sorted(tiling.devices)].reshape(list(axes.values()))
+        return _named_sharding(auto_mesh(devices, tuple(axes)), spec, ndim)
+    names = [f"tile{dim}" for dim in range(len(tiling.counts))]
+    jax_mesh = auto_mesh(pool[tiling.holders()], (*names, "copy"))
+    return _named_sharding(jax_mesh, tuple((name,) for name in names), ndim)
 
 
 def read_spec(spec: Any, mesh: Mesh, *, optional: str | None = None) -> Spec:

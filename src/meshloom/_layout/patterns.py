@@ -9,7 +9,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom._base.axes import parse_pairs
 from meshloom._layout.formats import Spec, to_partition_spec
-from meshloom._layout.layout import Layout, read_spec
+from meshloom._layout.layout import Layout, read_spec, spec_on
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.slots import find_weights, mirrors
 
@@ -117,7 +117,7 @@ def _spec_for(value: Any, shape: tuple[int, ...], mesh: Mesh, exact: bool) -> Sp
     if isinstance(value, NamedSharding):
         value = value.spec
     if isinstance(value, Layout) and value.mesh is None:
-        spec = value._spec_on(mesh)
+        spec = spec_on(value, mesh)
         if spec is None:
             raise ValueError(
                 f"{value!r} does not follow the axes of the mesh {mesh}. Name the axes, as in "

@@ -6,18 +6,44 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 
 from meshloom._layout.dispatch import jit_to
-from meshloom._layout.formats import Format, Placed, narrowed
+from meshloom._layout.formats import Format, Placed, buffer_of, format_of, narrowed
 from meshloom._layout.tiles import tile_slices
 from meshloom._layout.tiling import Tiling
 
 Reader = Callable[[tuple[slice, ...]], np.ndarray]
 
 
-def place(array: Any, sharding: NamedSharding) -> jax.Array | Placed:
-    """A copy of `array` in `sharding`. It goes through the host only if the devices differ."""
+def place(value: Any, format: Format, *, copy: bool = True) -> jax.Array:
+    """A buffer in `format` from a concrete value, which stays valid. Only other devices' go through the host.
+
+    The buffer is new, and so may be donated, unless `copy` is false and the value is in `format` already.
+    """
+    old, source = (format_of(value), buffer_of(value)) if isinstance(value, Placed) else (None, value)
+    if not copy and is_in(value, format):
+        return source
+    held = getattr(source, "sharding", None)
+    if isinstance(held, NamedSharding) and same_devices(held.mesh, format.mesh):
+        # Padding takes a constraint, which JAX refuses for an array on explicit axes.
+        explicit = AxisType.Explicit in held.mesh.axis_types
+        if not explicit or format.stored.shape == format.bits.shape:
+            return converter(old, format)(source)
+    return format.put(old.get(source) if old else source)
+
+
+def is_in(value: Any, format: Format) -> bool:
+    return format_of(value) == format if isinstance(value, Placed) else format.is_buffer(value)
+
+
+def to_host(value: Any) -> Any:
+    """A `Placed` as a host copy. Any other array as it is, for `Format.put` or NumPy to fetch."""
+    return format_of(value).get(buffer_of(value)) if isinstance(value, Placed) else value
+
+
+def copy_to(array: Any, sharding: NamedSharding) -> jax.Array | Placed:
+    """A copy of a user's array in `sharding`."""
     if isinstance(array, jax.core.Tracer):
         raise TypeError("Layout.place copies real arrays. Inside a step, use meshloom.shard(x, layout).")
     if not isinstance(array, jax.Array | Placed):
@@ -26,12 +52,7 @@ def place(array: Any, sharding: NamedSharding) -> jax.Array | Placed:
         except (TypeError, ValueError) as error:
             raise type(error)(f"The value to place {error}") from None
     new = Format.of(array.shape, jax.dtypes.canonicalize_dtype(array.dtype, allow_extended_dtype=True), sharding)
-    old = array._format if isinstance(array, Placed) else None
-    source = array._buffer if isinstance(array, Placed) else array
-    held = getattr(source, "sharding", None)
-    if isinstance(held, NamedSharding) and same_devices(held.mesh, new.mesh):
-        return _result(converter(old, new)(source), new)
-    return _result(new.put(old.get(source) if old else source), new)
+    return _result(place(array, new), new)
 
 
 def build(shape: tuple[int, ...], dtype: Any, sharding: NamedSharding, read: Reader) -> jax.Array | Placed:

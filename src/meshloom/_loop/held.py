@@ -11,20 +11,22 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from meshloom._base.paths import flatten_with_paths
+from meshloom._checkpoint.opaque import REGISTER, changed_place, hidden_array, hidden_values
 from meshloom._checkpoint.read import restore_into
 from meshloom._checkpoint.store import Location
 from meshloom._compiler.collectives import Replicas
 from meshloom._graph.levels import is_traced
-from meshloom._layout.formats import Format, Placed, narrowed, spans_hosts
+from meshloom._layout.formats import Format, Placed, format_of, narrowed, spans_hosts
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.patterns import resolve_layouts
+from meshloom._layout.transfer import place
 from meshloom._loop.digests import Digests, check_same, take_digests
 from meshloom._loop.sources import Promised, flatten_state, read_state
 from meshloom._loop.storage import Storage, choose_storage
-from meshloom._state.cell import Cell, moved, place
-from meshloom._state.opaque import REGISTER, changed_place, hidden_array, hidden_values
+from meshloom._state.cell import Cell, moved
+from meshloom._state.outline import is_live
 from meshloom._state.scope import Scope
-from meshloom._state.variable import Variable
+from meshloom._state.variable import Variable, attach, backing_of, wrap
 
 NUMBERS = (bool, int, float, complex)
 _SAME_STATE = "A step must return state of the structure, shapes and dtypes that it was given."
@@ -91,9 +93,9 @@ class HeldState:
         """The format that a leaf's layout asks for: by `layouts=`, or else its own."""
         mesh = self._replicas.mesh
         if isinstance(leaf, Variable):
-            own = leaf._format if leaf._cell is not None else _format_of_copy(leaf, array)
+            own = backing_of(leaf).home if is_live(leaf) else _format_of_copy(leaf, array)
         elif isinstance(array, Placed):
-            own = array._format
+            own = format_of(array)
         elif isinstance(found := getattr(array, "sharding", None), NamedSharding) and found.mesh == mesh:
             own = Format.of(array.shape, array.dtype, found)
         else:
@@ -119,7 +121,7 @@ class HeldState:
     def _adopt(self, leaf: _HeldLeaf, array: Any, storage: Storage) -> None:
         format = storage.format
         if isinstance(array, Variable):
-            cell = array._cell
+            cell = backing_of(array).cell
             assert cell is not None
         else:
             cell = Cell(format, array.source if isinstance(array, Promised) else place(array, format))
@@ -128,7 +130,7 @@ class HeldState:
             for needed in array.source[0].inputs if isinstance(array, Promised) else ():
                 needed.dependents[cell] = None
             if isinstance(leaf.given, Variable):
-                leaf.given = leaf.given._attach(cell)
+                leaf.given = attach(backing_of(leaf.given).options, cell)
             elif not leaf.is_number:
                 leaf.given = None
         leaf.cell = cell
@@ -157,7 +159,7 @@ class HeldState:
 
     def as_variables(self) -> Any:
         return self._structure.unflatten(
-            leaf.given if leaf.cell is None or isinstance(leaf.given, Variable) else Variable._wrap(leaf.cell)
+            leaf.given if leaf.cell is None or isinstance(leaf.given, Variable) else wrap(leaf.cell)
             for leaf in self._leaves
         )
 
@@ -209,9 +211,9 @@ class HeldState:
         written: dict[Cell, tuple[str, Any]] = {}
         for i, (leaf, value) in enumerate(zip(self._leaves, values, strict=True)):
             if isinstance(leaf.given, Variable) and isinstance(value, Variable):
-                if value._options != leaf.given._options:
+                if backing_of(value).options != backing_of(leaf.given).options:
                     raise ValueError(f"The step returns another kind of variable at {leaf.path!r}. {_SAME_STATE}")
-                value = value._stored()
+                value = backing_of(value).stored()
             elif isinstance(value, Variable):
                 value = value.value
             if leaf.cell is not None:
@@ -259,7 +261,7 @@ def _array(path: str, value: Any) -> Any:
 def _format_of_copy(copy: Variable, array: Any) -> Format:
     """From the options alone, since the copy's own leaf may be a tracer that is no longer valid."""
     shape = tuple(array.shape)[int(copy.synchronization == "on_read") :]
-    return copy._options.stored_format(shape, array.dtype)
+    return backing_of(copy).options.stored_format(shape, array.dtype)
 
 
 def _same(new: Any, old: Any) -> bool:

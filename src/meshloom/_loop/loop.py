@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from meshloom import _cluster
 from meshloom._base.signals import uninterrupted
+from meshloom._checkpoint.holders import TreeHolder
 from meshloom._compiler.collectives import Replicas
 from meshloom._compiler.hlo import find_collectives
 from meshloom._feeds.batches import Batch
@@ -39,7 +40,7 @@ class _Choice(Protocol):
         """`mesh`, `layouts`, `dims`, `update` and `microbatches`."""
 
 
-class Loop:
+class Loop(TreeHolder):
     """Runs `step(state, batch) -> (state, metrics)` on a mesh, with the numbers that one device would give.
 
     `state` is any pytree, which is copied, or a function of no arguments, whose result is created already
@@ -67,7 +68,7 @@ class Loop:
                 raise ValueError("A plan sets mesh, layouts, dims and update. Give either the plan or those.")
             if not hasattr(plan, "_loop_options"):
                 raise TypeError(f"plan= takes a meshloom.Plan, such as Plan.load('plan.json'), not {plan!r}.")
-            chosen = plan._loop_options()
+            chosen = plan._loop_options()  # noqa: SLF001
             mesh, layouts, dims, update = (chosen[key] for key in ("mesh", "layouts", "dims", "update"))
             self._override = Override(chosen["microbatches"])
         if not callable(step):

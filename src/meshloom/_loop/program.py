@@ -16,6 +16,7 @@ from meshloom._feeds import batches
 from meshloom._feeds.batches import Batch
 from meshloom._graph import jaxprs
 from meshloom._layout.formats import Format, spans_hosts
+from meshloom._layout.transfer import place
 from meshloom._state.cell import create
 from meshloom._state.scope import Traced
 
@@ -81,7 +82,7 @@ class Program:
         return (self.chunk if only_chunk else self.single), only_chunk
 
     def prepare(self, batch: Batch) -> "Call":
-        arguments = [batches.place(leaf, format) for leaf, format in zip(batch.leaves, self.inputs, strict=True)]
+        arguments = [place(leaf, format, copy=False) for leaf, format in zip(batch.leaves, self.inputs, strict=True)]
         return Call(self, self.single, arguments)
 
     def prepare_chunk(self, chunk: Sequence[Batch]) -> "Call":

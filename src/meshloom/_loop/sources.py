@@ -6,15 +6,15 @@ from typing import Any
 import jax
 
 from meshloom._base.paths import flatten_with_paths
+from meshloom._checkpoint.opaque import REGISTER, hidden_array
 from meshloom._graph import jaxprs
 from meshloom._graph.graph import Graph
 from meshloom._graph.levels import is_traced
 from meshloom._graph.replay import replay
 from meshloom._state.cell import Initializer
-from meshloom._state.opaque import REGISTER, hidden_array
-from meshloom._state.outline import is_variable
+from meshloom._state.outline import is_copy, is_variable
 from meshloom._state.scope import trace
-from meshloom._state.variable import Variable
+from meshloom._state.variable import backing_of
 
 
 @dataclass(frozen=True)
@@ -75,4 +75,4 @@ def _flatten_given(state: Any) -> tuple[list[str], list[Any], Any]:
 
 
 def _contents(leaf: Any) -> Any:
-    return leaf._stored() if isinstance(leaf, Variable) and leaf._cell is None else leaf
+    return backing_of(leaf).stored() if is_copy(leaf) else leaf

@@ -21,7 +21,7 @@ from meshloom._loop.loop import Loop
 from meshloom._loop.sources import read_state
 from meshloom._state.outline import is_live
 from meshloom._state.scope import Traced
-from meshloom._state.variable import Variable
+from meshloom._state.variable import Variable, backing_of, copy_holding
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Job:
     ) -> None:
         self._step, self._batch_layouts = step, batch_layouts
         paths, self._leaves, contents, self._structure = read_state(state)
-        self._cells = [x._cell for x in self._leaves if is_live(x)]
+        self._cells = [cell for x in self._leaves if is_live(x) and (cell := backing_of(x).cell)]
         self._shapes = {
             i: jax.ShapeDtypeStruct(
                 value.shape,
@@ -64,7 +64,7 @@ class Job:
 
         # An on-read variable has a row a replica, so it settles how many there are.
         counted = [x for x in self._leaves if isinstance(x, Variable) and x.synchronization == "on_read"]
-        self.replicas = counted[0]._options.replicas if counted else None
+        self.replicas = backing_of(counted[0]).options.replicas if counted else None
         traced, self.microbatches, held = self._trace(probes)
         for i, path in enumerate(paths):
             # A Python number that the step changes would be put on a device.
@@ -106,7 +106,7 @@ class Job:
             if index not in self._shapes:
                 return leaf
             array = _zeros_like(self._shapes[index])
-            return leaf._with_leaf(array) if isinstance(leaf, Variable) else array
+            return copy_holding(backing_of(leaf).options, array) if isinstance(leaf, Variable) else array
 
         return self._structure.unflatten(stand_in(*pair) for pair in enumerate(self._leaves))
 

@@ -6,11 +6,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
-from jax.sharding import NamedSharding
 
 from meshloom import _cluster
-from meshloom._layout.formats import Format
-from meshloom._layout.transfer import converter, same_devices
+from meshloom._layout.formats import Format, Placed
+from meshloom._layout.transfer import place, same_devices
 
 
 class Initializer:
@@ -51,7 +50,7 @@ class Cell:
         """The live buffer. A caller that donates it must `commit` the successor."""
         if format is not None and format is not self.format:
             if not self.pending and format != self.format:
-                self.source = convert(self.buffer(), self.format, format)
+                self.source = place(Placed(self.buffer(), self.format), format)
                 self.conversions += 1
             self.format = format
         if self.pending or self.dependents:
@@ -74,7 +73,7 @@ class Cell:
         even = _unpadded(self.home)
         if even is None:
             return self.read()
-        return even.unpack(convert(buffer, self.format, even))
+        return even.unpack(place(Placed(buffer, self.format), even))
 
 
 # The cells of lazy variables, oldest first, so that every process compiles the same program for them.
@@ -117,7 +116,7 @@ def _create_together(cells: Sequence[Cell], mesh: jax.sharding.Mesh) -> None:
             if cell.pending:
                 _create_together([cell], cell.format.mesh)
             nearby = moved(cell.format, mesh)
-            ready[cell] = convert(cell.source, cell.format, nearby), nearby  # type: ignore[arg-type]
+            ready[cell] = place(Placed(cell.source, cell.format), nearby), nearby  # type: ignore[arg-type]
         elif isinstance(cell.source, tuple):
             for needed in cell.source[0].inputs:
                 visit(needed)
@@ -154,21 +153,6 @@ def moved(format: Format, mesh: jax.sharding.Mesh) -> Format:
     if not any(spec) and max(format.parts, default=1) > 1:
         spec[format.parts.index(max(format.parts))] = tuple(mesh.axis_names)
     return dataclasses.replace(format, mesh=mesh, spec=tuple(spec))
-
-
-def place(value: Any, format: Format) -> jax.Array:
-    """A new buffer from a concrete value, which stays valid."""
-    sharding = getattr(value, "sharding", None)
-    if isinstance(sharding, NamedSharding) and sharding.mesh == format.mesh:
-        return converter(None, format)(value)
-    return format.put(value)
-
-
-def convert(buffer: jax.Array, old: Format, new: Format) -> jax.Array:
-    """A new buffer with the same value."""
-    if not same_devices(old.mesh, new.mesh):
-        return new.put(old.get(buffer))
-    return converter(old, new)(buffer)
 
 
 def _unpadded(format: Format) -> Format | None:

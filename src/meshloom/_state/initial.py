@@ -10,7 +10,8 @@ import numpy as np
 
 from meshloom._graph.levels import as_function, is_traced
 from meshloom._layout.formats import Placed, is_key
-from meshloom._state.cell import Cell, Initializer, convert, lazy_cell, place
+from meshloom._layout.transfer import place
+from meshloom._state.cell import Cell, Initializer, lazy_cell
 from meshloom._state.options import VariableOptions
 from meshloom._state.rows import copies
 from meshloom._state.scope import current_scope, trace
@@ -73,7 +74,7 @@ def make_cell(initial: Any, options: VariableOptions) -> Cell:
     else:
         with jax.ensure_compile_time_eval():
             if isinstance(initial, Placed) and not options.on_read:
-                cell = Cell(format, convert(initial._buffer, initial._format, format))
+                cell = Cell(format, place(initial, format))
             else:
                 on_host = options.on_read and not is_key(initial.dtype)
                 cell = Cell(format, place(stored(np.asarray(initial) if on_host else initial), format))

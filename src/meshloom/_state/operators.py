@@ -20,8 +20,8 @@ def _both_ways(function: Callable[[Any, Any], Any]) -> tuple[Any, Any]:
     return _forward(function), _forward(lambda right, left: function(left, right))
 
 
-def _refuse_in_place(self: Any, other: Any) -> Any:
-    if self._cell is None:
+def _refuse_in_place(self: "Operators", other: Any) -> Any:
+    if not self._is_writable():
         return NotImplemented  # A copy cannot be written, so it acts as an array.
     raise TypeError(
         "An operator such as += would rebind the name and leave the variable as it is. To write the variable, "
@@ -38,6 +38,9 @@ class Operators:
 
     def _array(self) -> Any:
         """The value as a JAX array, or as a NumPy array if JAX cannot hold it split."""
+        raise NotImplementedError
+
+    def _is_writable(self) -> bool:
         raise NotImplementedError
 
     def __jax_array__(self) -> jax.Array:
@@ -73,3 +76,7 @@ class Operators:
 
     T = property(_forward(operator.attrgetter("T")))
     astype, reshape, sum, mean = map(_method, ("astype", "reshape", "sum", "mean"))
+
+
+def array_of(value: Operators) -> Any:
+    return value._array()  # noqa: SLF001

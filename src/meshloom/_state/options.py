@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from meshloom._layout.formats import Format, Placed, to_spec
-from meshloom._layout.layout import Layout
+from meshloom._layout.formats import Format, Placed, format_of, to_spec
+from meshloom._layout.layout import Layout, sharding_of
 from meshloom._layout.mesh import Mesh
 from meshloom._state.replicas import AXIS
 
@@ -38,7 +38,7 @@ class Residence:
             return cls(mesh, Layout(mesh, ()), False)
         if initial.layout.mesh in (None, mesh):
             return cls(mesh, initial.layout, True)
-        if all(axis in mesh.shape for axes in initial.layout._spec for axis in axes):
+        if all(axis in mesh.shape for axes in to_spec(initial.layout.spec, 0) for axis in axes):
             return cls(mesh, Layout(mesh, initial.layout.spec), True)
         # The value is split over axes that this mesh lacks, but may still lie on its devices.
         return cls(initial.mesh, initial.layout, True)
@@ -46,14 +46,14 @@ class Residence:
     @classmethod
     def of(cls, array: Any) -> "Residence | None":
         """Where a concrete array lies, if on a mesh."""
-        sharding = array._format.sharding if isinstance(array, Placed) else getattr(array, "sharding", None)
+        sharding = format_of(array).sharding if isinstance(array, Placed) else getattr(array, "sharding", None)
         return cls.on(sharding) if isinstance(sharding, NamedSharding) else None
 
     @classmethod
     def on(cls, sharding: NamedSharding) -> "Residence":
         layout = Layout.from_sharding(sharding)
         assert layout.mesh is not None
-        return cls(layout.mesh, layout, any(layout._spec))
+        return cls(layout.mesh, layout, any(layout.spec or ()))
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class VariableOptions:
         """The format of the value as read. A slot of another rank than its weight is replicated."""
         mesh, layout = self.residence.mesh, self.residence.layout
         layout = layout if len(shape) == self.rank else Layout(mesh, ())
-        return Format.of(shape, dtype, layout._sharding(len(shape), mesh))
+        return Format.of(shape, dtype, sharding_of(layout, len(shape), mesh))
 
     def stored_format(self, shape: tuple[int, ...], dtype: Any) -> Format:
         """The format of the cell, which for an on-read variable has a row a replica."""

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 
 from meshloom._layout.formats import Placed
-from meshloom._state.variable import Variable
+from meshloom._state.backing import Backing
+from meshloom._state.variable import Variable, backing_of, copy_holding
 
 
 def is_variable(leaf: Any) -> bool:
@@ -17,11 +18,11 @@ def is_variable(leaf: Any) -> bool:
 
 def is_live(leaf: Any) -> bool:
     """Whether this is a variable with storage, rather than a copy that a pytree operation made of one."""
-    return isinstance(leaf, Variable) and leaf._cell is not None
+    return isinstance(leaf, Variable) and backing_of(leaf).cell is not None
 
 
 def is_copy(leaf: Any) -> bool:
-    return isinstance(leaf, Variable) and leaf._cell is None
+    return isinstance(leaf, Variable) and backing_of(leaf).cell is None
 
 
 def is_array(leaf: Any) -> bool:
@@ -36,12 +37,12 @@ class Outline:
     identity: tuple[Any, ...]
     fixed: dict[int, Any] = field(compare=False)
     """By leaf number, what is not an array: live variables, strings and the like."""
-    owners: list[Any] = field(compare=False)
-    """For each array, the copy of a variable that holds it, or None."""
+    owners: list[Backing | None] = field(compare=False)
+    """For each array, the backing, less its leaf, of the copy of a variable that holds it; or None."""
 
     def fill(self, arrays: Sequence[Any]) -> Any:
         leaves = [
-            array if owner is None else owner._with_leaf(array)
+            array if owner is None else copy_holding(owner.options, array)
             for array, owner in zip(arrays, self.owners, strict=True)
         ]
         for index, leaf in self.fixed.items():
@@ -55,9 +56,9 @@ def take_arrays(tree: Any) -> tuple[list[Any], Outline]:
     identity: list[Any] = []
     for index, leaf in enumerate(leaves):
         if is_copy(leaf) or is_array(leaf):
-            arrays.append(leaf._leaf if is_copy(leaf) else leaf)
-            owners.append(leaf._with_leaf(None) if is_copy(leaf) else None)
-            identity.append((leaf._options, leaf.layout) if is_copy(leaf) else None)
+            arrays.append(backing_of(leaf).leaf if is_copy(leaf) else leaf)
+            owners.append(Backing(backing_of(leaf).options) if is_copy(leaf) else None)
+            identity.append((backing_of(leaf).options, leaf.layout) if is_copy(leaf) else None)
         else:
             fixed[index] = leaf
             identity.append(id(leaf) if is_variable(leaf) else (type(leaf), leaf))

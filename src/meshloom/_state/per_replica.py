@@ -20,6 +20,7 @@ from meshloom._state.outline import Outline, is_array, is_copy, is_variable, tak
 from meshloom._state.replicas import AXIS, ReplicaScope, agree, varies
 from meshloom._state.scope import current_scope
 from meshloom._state.updates import as_array
+from meshloom._state.variable import backing_of, copy_holding
 
 
 def run_replicas(fn: Callable[..., Any], mesh: Mesh, args: Any, kwargs: Any) -> Any:
@@ -75,8 +76,8 @@ def _by_replica(rows: jax.Array, mesh: Mesh) -> jax.Array:
 
 def _local(leaf: Any, scope: ReplicaScope) -> Any:
     """A copy of an on-read variable with only this replica's row. Any other leaf as it is."""
-    if is_copy(leaf) and leaf._has_rows(np.shape(leaf._leaf)):
-        return leaf._with_leaf(scope.own_row(leaf._leaf))
+    if is_copy(leaf) and (copy := backing_of(leaf)).has_rows(np.shape(copy.leaf)):
+        return copy_holding(copy.options, scope.own_row(copy.leaf))
     return leaf
 
 
@@ -87,9 +88,10 @@ def _sort_results(result: Any, carried: set[int], scope: ReplicaScope) -> tuple[
     for index, leaf in enumerate(leaves):
         what = f"The result {paths[index]!r}"
         if is_copy(leaf) and leaf.synchronization == "on_read":
-            rows[index] = _local(leaf, scope)._leaf
+            rows[index] = backing_of(_local(leaf, scope)).leaf
         elif is_copy(leaf):
-            shared[index] = agree(leaf._leaf, leaf.aggregation, what) if varies(leaf._leaf) else leaf._leaf
+            value = backing_of(leaf).leaf
+            shared[index] = agree(value, leaf.aggregation, what) if varies(value) else value
         elif is_array(leaf) and index in carried:
             if varies(leaf):
                 raise ValueError(

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -17,7 +18,8 @@ from meshloom._graph.replay import replay
 from meshloom._layout.dispatch import finish_on_cpu
 from meshloom._layout.formats import Format
 from meshloom._layout.mesh import Mesh
-from meshloom._state.cell import create, moved, place
+from meshloom._layout.transfer import place
+from meshloom._state.cell import create, moved
 from meshloom._state.outline import Outline, take_arrays
 from meshloom._state.per_replica import run_replicas
 from meshloom._state.replicas import AXIS
@@ -53,7 +55,7 @@ def replicate(fn: Callable[..., Any], mesh: Mesh) -> Callable[..., Any]:
             programs[outline, avals] = Program(fn, mesh, outline, avals)
         return programs[outline, avals](arrays)
 
-    replicated._programs = programs  # type: ignore[attr-defined]
+    replicated._programs = programs  # type: ignore[attr-defined]  # noqa: SLF001
     return replicated
 
 
@@ -84,7 +86,7 @@ class Program:
             with _cluster.compiling():
                 self.compiled[formats] = self._compile(formats)
         # Arguments are not donated, so one that is already in place needs no copy.
-        arguments = [x if f.is_buffer(x) else place(x, f) for x, f in zip(arrays, self.argument_formats, strict=True)]
+        arguments = [place(x, f, copy=False) for x, f in zip(arrays, self.argument_formats, strict=True)]
         for cell, format in zip(self.cells, formats, strict=True):
             cell.request(format)
         create(self.cells)
@@ -102,7 +104,7 @@ class Program:
         return self.outline.fill(results)
 
     def _argument_format(self, aval: Any, owner: Any) -> Format:
-        if owner is not None and (format := owner._with_leaf(aval)._format).shape == aval.shape:
+        if owner is not None and (format := replace(owner, leaf=aval).home).shape == aval.shape:
             return moved(format, self.mesh)
         spec = PartitionSpec(AXIS) if aval.ndim and owner is None else PartitionSpec()
         return Format.of(aval.shape, aval.dtype, NamedSharding(self.mesh, spec))

@@ -64,7 +64,7 @@ class Scope:
     def write(self, cell: Cell, value: jax.Array) -> None:
         self.check_level()
         self.written[cell] = value
-        self._expire_inner_traces()
+        self.expire_inner_traces()
 
     def check_level(self) -> None:
         if trace_level() != self._level:
@@ -82,14 +82,14 @@ class Scope:
         token = _current.set(self)
         try:
             with ExitStack() as self._contexts:
-                self._expire_inner_traces()
+                self.expire_inner_traces()
                 yield
         finally:
             _current.reset(token)
             if outer is not None:
-                outer._expire_inner_traces()
+                outer.expire_inner_traces()
 
-    def _expire_inner_traces(self) -> None:
+    def expire_inner_traces(self) -> None:
         if _generation.captured or not _generation.key:
             _generation.key, _generation.captured = next(_fresh_keys), False
         if self._key != _generation.key:

@@ -12,8 +12,9 @@ from jax import lax
 from meshloom._graph.levels import is_traced
 from meshloom._layout.dispatch import finish_on_cpu
 from meshloom._layout.formats import Format, is_key, native
-from meshloom._state.cell import Cell, place
-from meshloom._state.operators import Operators
+from meshloom._layout.transfer import place
+from meshloom._state.cell import Cell
+from meshloom._state.operators import Operators, array_of
 
 # A value converts silently to a later kind, never to an earlier one.
 _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
@@ -22,7 +23,7 @@ _KINDS = (jnp.bool_, jnp.integer, jnp.floating, jnp.complexfloating)
 def as_array(value: Any) -> Any:
     """A JAX array if `value` is or holds one, and otherwise a NumPy array."""
     if isinstance(value, Operators):
-        value = value._array()
+        value = array_of(value)
     if isinstance(value, list | tuple) and any(map(is_traced, jax.tree.leaves(value))):
         return jnp.asarray(value)
     return value if isinstance(value, jax.Array) else native(value)

@@ -3,19 +3,24 @@
 import dataclasses
 import math
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from meshloom._graph.levels import is_staging, is_traced
-from meshloom._layout.formats import Format
+from meshloom._checkpoint.holders import ArrayHolder, MutableArray
+from meshloom._checkpoint.read import restore_one
+from meshloom._graph.levels import is_traced
+from meshloom._layout.formats import Format, Placed, buffer_of, format_of
 from meshloom._layout.layout import Layout
 from meshloom._layout.mesh import Mesh
+from meshloom._layout.transfer import place
 from meshloom._state import rows, updates
-from meshloom._state.cell import Cell, place
+from meshloom._state.backing import Backing, cell_scope
+from meshloom._state.cell import Cell, create
 from meshloom._state.initial import make_cell, read_initial
 from meshloom._state.operators import Operators
 from meshloom._state.options import Residence, VariableOptions
@@ -23,7 +28,7 @@ from meshloom._state.replicas import NOT_THREADED, ReplicaScope, agree, agree_on
 from meshloom._state.scope import Scope, current_scope
 
 
-class Variable(Operators):
+class Variable(Operators, ArrayHolder):
     """A mutable array on a mesh.
 
     `initial` is an array, or a function of no arguments that makes one at the variable's first use. The
@@ -35,11 +40,7 @@ class Variable(Operators):
     "only_first_replica". `trainable` defaults to True for on_write and False for on_read.
     """
 
-    _options: VariableOptions
-    _cell: Cell | None
-    """Its storage. None in a copy that a pytree operation rebuilt, which holds a bare `_leaf`."""
-    _leaf: Any
-    """The value. For an on-read variable outside `replicate`, a row a replica."""
+    _backing: Backing
 
     def __init__(
         self,
@@ -55,10 +56,10 @@ class Variable(Operators):
     ) -> None:
         value = read_initial(initial, dtype)
         if isinstance(initial, Variable):
-            origin: Residence | None = initial._options.residence
+            origin: Residence | None = backing_of(initial).options.residence
         else:
             origin = None if is_traced(value) else Residence.of(value if callable(initial) else initial)
-        self._options = VariableOptions(
+        options = VariableOptions(
             trainable=synchronization == "on_write" if trainable is None else bool(trainable),
             synchronization=synchronization,
             aggregation=aggregation,
@@ -66,24 +67,21 @@ class Variable(Operators):
             rank=len(value.shape),
             residence=Residence.choose(mesh, layout, origin),
         )
-        self._options.check(value.dtype)
+        options.check(value.dtype)
         if is_traced(value):
-            self._options.stored_format(value.shape, value.dtype)  # Refuses a bad layout.
-            stacked = self._options.on_read and not isinstance(current_scope(), ReplicaScope)
-            self._hold(rows.copies(value, self._options.replicas) if stacked else value)
+            options.stored_format(value.shape, value.dtype)  # Refuses a bad layout.
+            stacked = options.on_read and not isinstance(current_scope(), ReplicaScope)
+            self._backing = _holding(options, rows.copies(value, options.replicas) if stacked else value)
         else:
-            self._cell, self._leaf = make_cell(value, self._options), None
+            self._backing = Backing(options, make_cell(value, options))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = np.shape(self._leaf) if self._cell is None else self._cell.format.shape
-        return shape[1:] if self._has_rows(shape) else shape
+        return self._backing.shape
 
     @property
     def dtype(self) -> Any:
-        if self._cell is not None:
-            return self._cell.format.dtype
-        return self._leaf.dtype if hasattr(self._leaf, "dtype") else jnp.result_type(self._leaf)
+        return self._backing.dtype
 
     @property
     def ndim(self) -> int:
@@ -95,28 +93,28 @@ class Variable(Operators):
 
     @property
     def layout(self) -> Layout:
-        return self._options.residence.layout
+        return self._backing.options.residence.layout
 
     @property
     def synchronization(self) -> str:
-        return self._options.synchronization
+        return self._backing.options.synchronization
 
     @property
     def aggregation(self) -> str:
-        return self._options.aggregation
+        return self._backing.options.aggregation
 
     @property
     def trainable(self) -> bool:
-        return self._options.trainable
+        return self._backing.options.trainable
 
     @property
     def save_as_bf16(self) -> bool:
-        return self._options.save_as_bf16
+        return self._backing.options.save_as_bf16
 
     @property
     def value(self) -> Any:
         """The value: traced inside compiled code, and a host copy outside it."""
-        return self._as_read(self._contents(on_host=True))
+        return self._backing.read(on_host=True)
 
     @property
     def components(self) -> Any:
@@ -126,10 +124,10 @@ class Variable(Operators):
                 "Inside replicate a replica sees only its own component, as .value. "
                 "For all of them, use jax.lax.all_gather(variable.value, 'data')."
             )
-        contents = self._contents(on_host=True)
-        if self._has_rows(contents.shape):
+        contents = self._backing.contents(on_host=True)
+        if self._backing.has_rows(contents.shape):
             return contents
-        return rows.replica_parts(contents, self._format) or rows.copies(contents, self._options.replicas)
+        return rows.replica_parts(contents, self._backing.home) or rows.copies(contents, self._backing.options.replicas)
 
     def assign(self, value: Any) -> None:
         self._assign("assign", value)
@@ -166,10 +164,10 @@ class Variable(Operators):
     def relayout(self, layout: Layout | tuple[Any, ...]) -> None:
         """Move the variable to another layout, on this mesh or another."""
         cell = self._uncompiled("relayout")
-        mesh = self._options.residence.mesh
+        mesh = self._backing.options.residence.mesh
         if isinstance(layout, Layout) and layout.mesh is not None:
             mesh = layout.mesh
-        options = dataclasses.replace(self._options, residence=Residence.choose(mesh, layout, None))
+        options = dataclasses.replace(self._backing.options, residence=Residence.choose(mesh, layout, None))
         format = options.stored_format(self.shape, self.dtype)
         if format.shape != cell.format.shape:
             cell.commit(place(rows.spread(self.value, self.aggregation, options.replicas), format), format)
@@ -177,14 +175,12 @@ class Variable(Operators):
             cell.request(format)
         else:
             cell.buffer(format)
-        self._options, cell.home = options, format
+        self._backing, cell.home = Backing(options, cell), format
 
     def restore(self, path: str | os.PathLike[str], key: str) -> None:
         """Take the value stored as `key` in a checkpoint. An initializer that has not run never will."""
-        from meshloom._checkpoint.read import restore_variable
-
         self._uncompiled("restore")
-        restore_variable(self, path, key)
+        restore_one(self, path, key)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self.value, dtype, copy=copy or None)
@@ -195,51 +191,28 @@ class Variable(Operators):
         return self.shape[0]
 
     def __deepcopy__(self, memo: Any) -> "Variable":
-        if self._cell is None:
-            return self._with_leaf(self._leaf)
+        if self._backing.cell is None:
+            return copy_holding(self._backing.options, self._backing.leaf)
         cell = self._uncompiled("deepcopy")
         buffer = cell.buffer()
-        return self._attach(Cell(cell.format, jnp.copy(buffer)))
+        return attach(self._backing.options, Cell(cell.format, jnp.copy(buffer)))
 
     def __repr__(self) -> str:
-        if self._cell is None:
-            return f"Variable({self._leaf!r})"
+        if self._backing.cell is None:
+            return f"Variable({self._backing.leaf!r})"
         return (
             f"Variable(shape={self.shape}, dtype={self.dtype}, layout={self.layout!r}, "
             f"synchronization={self.synchronization!r}, aggregation={self.aggregation!r})"
         )
 
-    # The read path.
-
-    def _contents(self, *, on_host: bool = False) -> Any:
-        """The pytree leaf."""
-        if self._cell is None:
-            return self._leaf
-        scope = self._scope()
-        if scope is not None:
-            return scope.read(self._cell)
-        return self._cell.read() if on_host else self._cell.snapshot()
-
     def _array(self) -> Any:
-        return self._as_read(self._contents())
+        return self._backing.read()
 
-    def _as_read(self, contents: Any) -> Any:
-        if not self._has_rows(getattr(contents, "shape", ())):
-            return contents
-        scope = current_scope()
-        if isinstance(scope, ReplicaScope):
-            return scope.own_row(contents)
-        return rows.combine(contents, self.aggregation)
+    def _is_writable(self) -> bool:
+        return self._backing.cell is not None
 
-    def _has_rows(self, shape: tuple[int, ...]) -> bool:
-        return self._options.on_read and len(shape) == self._options.rank + 1
-
-    def _scope(self) -> Scope | None:
-        """The scope through which to reach the cell, or None to reach it directly."""
-        scope = current_scope()
-        if scope is None and is_staging():
-            raise ValueError(NOT_THREADED)
-        return scope
+    def _mutable_array(self) -> MutableArray:
+        return _Checkpointed(self)
 
     # The write path.
 
@@ -247,15 +220,15 @@ class Variable(Operators):
         cell, scope = self._writable(name)
         value = updates.operand(value, self.shape, self.dtype, f"The value of {name}")
         if isinstance(scope, ReplicaScope):
-            if not self._options.on_read:
+            if not self._backing.options.on_read:
                 value = agree(value, self.aggregation, f"The argument of {name}")
-        elif self._options.on_read:
+        elif self._backing.options.on_read:
             value = rows.spread(value, self.aggregation, cell.format.shape[0])
         self._write(name, cell, scope, value)
 
     def _scatter(self, name: str, indices: Any, values: Any) -> None:
         cell, scope = self._writable(name)
-        if self._options.on_read:
+        if self._backing.options.on_read:
             raise ValueError(
                 f"{name} is not defined for an on_read variable. Use assign, assign_add or assign_sub, "
                 "or synchronization='on_write'."
@@ -266,16 +239,16 @@ class Variable(Operators):
         self._write(name, cell, scope, indices, values)
 
     def _writable(self, name: str) -> tuple[Cell, Scope | None]:
-        if self._cell is None:
+        if self._backing.cell is None:
             raise ValueError(
                 f"{name} was called on a copy of a variable, so the variable would not change. jax.jit, "
                 "jax.grad and jax.tree.map make such copies, as does Variable() of a traced value. Call it "
                 "on the variable itself, outside compiled code or inside meshloom.replicate or a Loop's step."
             )
-        scope = self._scope()
+        scope = cell_scope()
         if scope is not None:
             scope.check_level()
-        return self._cell, scope
+        return self._backing.cell, scope
 
     def _write(self, name: str, cell: Cell, scope: Scope | None, *operands: Any) -> None:
         if scope is not None:
@@ -291,74 +264,90 @@ class Variable(Operators):
             raise ValueError(f"{name} cannot run inside compiled code. Call it between steps.")
         return cell
 
-    # For the loop and for checkpoints.
 
-    def _hold(self, leaf: Any) -> None:
-        frozen = not self.trainable and is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
-        self._cell, self._leaf = None, lax.stop_gradient(leaf) if frozen else leaf
-
-    def _with_leaf(self, leaf: Any) -> "Variable":
-        return _rebuild(self._options, [leaf])
-
-    @property
-    def _format(self) -> Format:
-        """The format that its own layout asks for, with the replicas' dimension if it is on-read."""
-        return self._options.stored_format(self.shape, self.dtype)
-
-    def _attach(self, cell: Cell) -> "Variable":
-        """A variable with these options whose storage is `cell`."""
-        variable = self._with_leaf(None)
-        variable._cell = cell
-        cell.home, cell.per_replica = variable._format, self._options.on_read
-        return variable
-
-    @staticmethod
-    def _wrap(cell: Cell) -> "Variable":
-        """A plain mirrored variable whose storage is `cell`."""
-        residence = Residence.on(cell.format.sharding)
-        variable = _rebuild(VariableOptions(True, "on_write", "none", False, len(cell.format.shape), residence), [None])
-        variable._cell = cell
-        return variable
-
-    def _stored(self) -> Any:
-        """The leaf at the shape of a cell: for an on-read variable, a row a replica."""
-        leaf = self._contents()
-        if self._options.on_read and not self._has_rows(np.shape(leaf)):
-            return rows.spread(updates.as_array(leaf), self.aggregation, self._options.replicas)
-        return leaf
-
-    def _target(self) -> Format:
-        """The format in which `_aggregate` gives, and `_spread` best takes, the value as read."""
-        if self._cell is None or self._options.on_read:
-            return self._options.value_format(self.shape, self.dtype)
-        return self._cell.format
-
-    def _aggregate(self) -> tuple[jax.Array, Format]:
-        """The value as read. For a mirrored variable that is its live buffer."""
-        if self._cell is None:
-            return place(updates.as_array(self.value), self._target()), self._target()
-        buffer = self._cell.buffer()
-        if not self._options.on_read:
-            return buffer, self._cell.format
-        format = rows.without_rows(self._cell.format)
-        return rows.combiner(self.aggregation, self._cell.format, format)(buffer), format
-
-    def _spread(self, buffer: jax.Array, format: Format) -> tuple[jax.Array, Format]:
-        """What to commit to the cell so that the variable reads as `buffer`, which is in `_target()`."""
-        if not self._options.on_read:
-            return buffer, format
-        return rows.spreader(self.aggregation, format, self._format)(buffer), self._format
+def backing_of(variable: Variable) -> Backing:
+    return variable._backing  # noqa: SLF001
 
 
-def _rebuild(options: VariableOptions, leaves: Any) -> Variable:
+def copy_holding(options: VariableOptions, leaf: Any) -> Variable:
+    """A copy such as a pytree operation makes, with no storage."""
+    return _variable(_holding(options, leaf))
+
+
+def attach(options: VariableOptions, cell: Cell) -> Variable:
+    """A variable whose storage is `cell`, which takes these options' layout as its home."""
+    backing = Backing(options, cell)
+    cell.home, cell.per_replica = backing.home, options.on_read
+    return _variable(backing)
+
+
+def wrap(cell: Cell) -> Variable:
+    """A plain mirrored variable whose storage is `cell`."""
+    residence = Residence.on(cell.format.sharding)
+    return _variable(Backing(VariableOptions(True, "on_write", "none", False, len(cell.format.shape), residence), cell))
+
+
+def _holding(options: VariableOptions, leaf: Any) -> Backing:
+    frozen = not options.trainable and is_traced(leaf) and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    return Backing(options, leaf=lax.stop_gradient(leaf) if frozen else leaf)
+
+
+def _variable(backing: Backing) -> Variable:
     variable = object.__new__(Variable)
-    variable._options = options
-    variable._hold(*leaves)
+    variable._backing = backing
     return variable
 
 
-jax.tree_util.register_pytree_with_keys(
-    Variable,
-    lambda variable: ([(jax.tree_util.GetAttrKey("value"), variable._contents())], variable._options),
-    _rebuild,
-)
+class _Checkpointed(MutableArray):
+    """A variable as a checkpoint sees it: the value as read, so that an on-read one fits any number of replicas."""
+
+    def __init__(self, variable: Variable) -> None:
+        self._variable, self._backing = variable, backing_of(variable)
+        self._options, self._cell = self._backing.options, self._backing.cell
+
+    @property
+    def identity(self) -> Cell | None:
+        return self._cell
+
+    @property
+    def save_as_bf16(self) -> bool:
+        return self._options.save_as_bf16
+
+    @property
+    def format(self) -> Format:
+        if self._cell is None or self._options.on_read:
+            return self._options.value_format(self._backing.shape, self._backing.dtype)
+        return self._cell.format
+
+    @classmethod
+    def create(cls, arrays: Sequence[Self]) -> None:
+        create([array.identity for array in arrays if array.identity is not None])
+
+    def read(self) -> Placed:
+        if self._cell is None:
+            return Placed(place(updates.as_array(self._variable.value), self.format), self.format)
+        buffer, stored = self._cell.buffer(), self._cell.format
+        if not self._options.on_read:
+            return Placed(buffer, stored)
+        format = rows.without_rows(stored)
+        return Placed(rows.combiner(self._options.aggregation, stored, format)(buffer), format)
+
+    def prepare(self, value: Placed) -> Placed:
+        if not self._options.on_read:
+            return value
+        home = self._backing.home
+        return Placed(rows.spreader(self._options.aggregation, format_of(value), home)(buffer_of(value)), home)
+
+    def commit(self, prepared: Placed) -> Variable:
+        if self._cell is None:
+            return attach(self._options, Cell(format_of(prepared), buffer_of(prepared)))
+        self._cell.commit(buffer_of(prepared), format_of(prepared))
+        return self._variable
+
+
+def _flatten(variable: Variable) -> tuple[list[tuple[Any, Any]], VariableOptions]:
+    backing = backing_of(variable)
+    return [(jax.tree_util.GetAttrKey("value"), backing.contents())], backing.options
+
+
+jax.tree_util.register_pytree_with_keys(Variable, _flatten, lambda options, leaves: copy_holding(options, *leaves))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,22 +9,18 @@ from meshloom._base.axes import product_text
 from meshloom._base.counts import is_integer
 from meshloom._topology import blocks
 from meshloom._topology.rings import Sites
-from meshloom._topology.topology import Topology, by_host, four_sizes, live_devices, sites_of
-
-if TYPE_CHECKING:
-    from meshloom._layout.mesh import Mesh
+from meshloom._topology.topology import Topology, four_sizes, sites_in
 
 
-class DeviceAssignment:
-    """What `assign_devices` returns. `core_assignment[replica, logical core]` is `[x, y, z, core]`."""
+class Assignment:
+    """`core_assignment[replica, logical core]` is `[x, y, z, core]`."""
 
     def __init__(self, topology: Topology, core_assignment: np.ndarray) -> None:
         self.topology = topology
         self.core_assignment = core_assignment
         self.core_assignment.flags.writeable = False
         self.num_replicas, self.cores_per_replica = core_assignment.shape[:2]
-        self._rows = topology._sites.find(core_assignment)
-        self._tasks, self._ordinals = np.divmod(self._rows, topology.devices_per_task)
+        self._tasks, self._ordinals = tasks_and_ordinals(self)
 
     def task(self, replica: int, core: int) -> int:
         """The task, or host, that has this logical core."""
@@ -49,28 +44,7 @@ class DeviceAssignment:
     @property
     def hops(self) -> dict[str, int]:
         """Hops round the rings: `between_replicas`, `within_replicas`, `total` and the `longest` step."""
-        return blocks.hop_counts(self.topology._sites, self.core_assignment)
-
-    def mesh(self, *, devices: Sequence[Any] | None = None) -> "Mesh":
-        """A mesh with a row along `data` for each replica, and its logical cores along `model`.
-
-        The job's devices, or `devices`, are matched by their coordinates. Those that have none stand in
-        for the topology's, host after host.
-        """
-        from meshloom._layout.mesh import Mesh
-
-        pool = [device for host in by_host(live_devices(devices)) for device in host]
-        live, rows = sites_of(pool), self._rows
-        if live is not None:
-            inside = (self.core_assignment < live.shape).all()
-            rows = live.find(self.core_assignment) if inside else np.array([-1])
-        if rows.min() < 0 or rows.max() >= len(pool):
-            raise ValueError(
-                f"The assignment is for {self.topology!r}, and uses devices that are not among the "
-                f"{len(pool)} here. Assign on Topology.local(), or pass devices=."
-            )
-        axes = {"data": self.num_replicas, "model": self.cores_per_replica}
-        return Mesh(axes, devices=np.fromiter(pool, object)[rows])
+        return blocks.hop_counts(sites_in(self.topology), self.core_assignment)
 
     def _check(self, replica: int, core: int) -> None:
         if not (0 <= replica < self.num_replicas and 0 <= core < self.cores_per_replica):
@@ -83,21 +57,21 @@ class DeviceAssignment:
         return f"DeviceAssignment({self.num_replicas} replicas of {self.cores_per_replica} cores)"
 
 
-def assign_devices(
-    topology: Topology,
-    *,
-    computation_shape: Sequence[int] | None = None,
-    computation_stride: Sequence[int] | None = None,
-    cores_per_replica: int | None = None,
-    num_replicas: int | None = 1,
-    order: str = "auto",
-) -> DeviceAssignment:
-    """Give each replica a block of cores. `num_replicas=None` makes as many replicas as fit.
+def tasks_and_ordinals(assignment: Assignment) -> tuple[np.ndarray, np.ndarray]:
+    """Each by replica and logical core."""
+    topology = assignment.topology
+    return np.divmod(sites_in(topology).find(assignment.core_assignment), topology.devices_per_task)
 
-    The block is `computation_shape`, `[x, y, z, core]` with its cores `computation_stride` apart, or a
-    compact one of `cores_per_replica` cores. `order` is "mesh" (row-major), "ring" (neighbours are physically
-    close) or "auto" (row-major only where that is as short as the ring).
-    """
+
+def choose_cores(
+    topology: Topology,
+    computation_shape: Sequence[int] | None,
+    computation_stride: Sequence[int] | None,
+    cores_per_replica: int | None,
+    num_replicas: int | None,
+    order: str,
+) -> np.ndarray:
+    """The `core_assignment` for the arguments of `assign_devices`."""
     if not isinstance(topology, Topology):
         raise TypeError(f"assign_devices takes a Topology, such as Topology.named('v5e:4x4'), not {topology!r}.")
     if str(order).lower() not in ("auto", "ring", "mesh"):
@@ -105,7 +79,7 @@ def assign_devices(
     for name, value in (("num_replicas", num_replicas), ("cores_per_replica", cores_per_replica)):
         if value is not None and (not is_integer(value) or value < 1):
             raise ValueError(f"{name} must be a positive integer, not {value!r}.")
-    sites = topology._sites
+    sites = sites_in(topology)
     if cores_per_replica is None:
         shape = four_sizes(blocks.UNIT if computation_shape is None else computation_shape, "computation_shape")
         stride = blocks.UNIT if computation_stride is None else computation_stride
@@ -120,7 +94,7 @@ def assign_devices(
     as_short = all(plain_hops[key] <= ring_hops[key] for key in ("total", "longest"))
     if order.lower() == "mesh" or (order.lower() == "auto" and as_short):
         chosen = plain
-    return DeviceAssignment(topology, chosen)
+    return chosen
 
 
 def _count(sites: Sites, cores: int, replicas: int | None) -> int:

@@ -4,18 +4,19 @@ from html import escape
 
 import numpy as np
 
-from meshloom._topology.assignment import DeviceAssignment
+from meshloom._topology.assignment import Assignment, tasks_and_ordinals
 from meshloom._topology.picture import draw_grid
+from meshloom._topology.topology import sites_in
 
 _MOST_AS_TEXT = 2048
 _LEGEND = "A box is a chip: h is its host, then replica.core for each of its cores (- unused, x missing)."
 _MARGIN, _HEADER, _CHIP_WIDTH, _CORE_HEIGHT, _GAP = 20, 100, 64, 18, 22
 
 
-def summary(assignment: DeviceAssignment, title: str) -> list[str]:
+def summary(assignment: Assignment, title: str) -> list[str]:
     topology, hops = assignment.topology, assignment.hops
     wraps = ", ".join(axis for axis, wrap in zip("xyz", topology.wraparound, strict=True) if wrap)
-    crossing = np.count_nonzero(np.diff(assignment._tasks, axis=1).any(axis=1))
+    crossing = np.count_nonzero(np.diff(tasks_and_ordinals(assignment)[0], axis=1).any(axis=1))
     return [
         f"{title}: mesh {topology.mesh_shape.tolist()}, devices {topology.num_devices}, "
         f"hosts {topology.num_tasks}, wraparound {wraps or 'none'}",
@@ -26,7 +27,7 @@ def summary(assignment: DeviceAssignment, title: str) -> list[str]:
     ]
 
 
-def draw_text(assignment: DeviceAssignment) -> str:
+def draw_text(assignment: Assignment) -> str:
     """A grid of chips for each z, with x across and y down."""
     if assignment.topology.mesh_shape.prod() > _MOST_AS_TEXT:
         return f"More than {_MOST_AS_TEXT} devices do not fit a terminal. Use --svg or --json."
@@ -42,7 +43,7 @@ def draw_text(assignment: DeviceAssignment) -> str:
     return "\n".join(lines)
 
 
-def draw_svg(assignment: DeviceAssignment, title: str) -> str:
+def draw_svg(assignment: Assignment, title: str) -> str:
     """The planes side by side, a colour a replica, with the ring of replicas through logical core 0."""
     labels, hosts = _labels(assignment)
     width, height, depth, cores = labels.shape
@@ -76,9 +77,9 @@ def draw_svg(assignment: DeviceAssignment, title: str) -> str:
     return "\n".join([opening, f'<rect {page} fill="white"/>', *parts, "</svg>\n"])
 
 
-def _labels(assignment: DeviceAssignment) -> tuple[np.ndarray, np.ndarray]:
+def _labels(assignment: Assignment) -> tuple[np.ndarray, np.ndarray]:
     """What to write on each core, and on each chip."""
-    sites = assignment.topology._sites
+    sites = sites_in(assignment.topology)
     labels = np.where(sites.grid < 0, "x", "-").astype(object)
     for replica, core in np.ndindex(assignment.core_assignment.shape[:2]):
         labels[tuple(assignment.core_assignment[replica, core])] = f"{replica}.{core}"

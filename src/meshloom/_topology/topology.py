@@ -186,6 +186,10 @@ def by_host(devices: Sequence[Any]) -> list[list[Any]]:
     return [hosts[index] for index in sorted(hosts)]
 
 
+def sites_in(topology: Topology) -> Sites:
+    return topology._sites  # noqa: SLF001
+
+
 def sites_of(devices: Sequence[Any]) -> Sites | None:
     """Where JAX devices are, if they lie in one grid of chips."""
     # What a GPU reports as coordinates is a numbering, not a grid of links.

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from meshloom._checkpoint.holders import ArrayHolder
 from meshloom._layout.formats import Placed
 from meshloom._layout.layout import Layout
 from meshloom._layout.mesh import Mesh
-from meshloom._state.variable import Variable
 
 REGISTER = "Register its class, as with jax.tree_util.register_dataclass, or use a dict."
 
@@ -45,7 +45,7 @@ def changed_place(leaf: Any, before: dict[str, Any]) -> str | None:
 def _is_array(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.dtype.kind not in "OSU"
-    return isinstance(value, jax.Array | jax.ShapeDtypeStruct | Variable | Placed)
+    return isinstance(value, jax.Array | jax.ShapeDtypeStruct | ArrayHolder | Placed)
 
 
 def _parts(leaf: Any) -> Iterator[tuple[str, Any]]:
