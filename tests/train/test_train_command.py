@@ -113,8 +113,8 @@ def test_thirty_steps_learn_and_leave_their_records(unbroken, folder):
 
     rates = [row["learning_rate"] for row in metrics(unbroken)]
     np.testing.assert_allclose([*rates[:3], rates[-1]], [1e-3, 2e-3, 3e-3, 3e-4])
-    curve = ElementTree.parse(unbroken / "loss.svg").find("{*}polyline").get("points")
-    heights = [float(point.split(",")[1]) for point in curve.split()]
+    curve = ElementTree.parse(unbroken / "loss.svg").find(".//{*}path").get("d")
+    heights = [float(height) for height in curve.split()[2::3]]
     assert np.corrcoef(heights, losses(unbroken))[0, 1] < -0.999
 
 

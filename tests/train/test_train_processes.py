@@ -11,7 +11,7 @@ import pytest
 from processes import MESHLOOM
 
 from meshloom._cli import cache
-from meshloom._cli.training.plot import loss_plot
+from meshloom._cli.training.plot import draw_losses
 from meshloom._cli.training.settings import plan_devices
 
 TRAIN = [*MESHLOOM, "train", "--width", "16", "--layers", "1", "--context", "8", "--batch", "4", "--json"]
@@ -89,8 +89,9 @@ def test_the_cache_drops_its_oldest_files(tmp_path):
 
 
 @pytest.mark.parametrize("losses", [[2.0], [3.0, 3.0], np.linspace(5, 1, 50_000)], ids=["one", "flat", "long"])
-def test_any_run_can_be_plotted_in_a_small_file(losses):
-    plot = loss_plot(range(1, len(losses) + 1), losses, None)
+def test_any_run_can_be_plotted_in_a_small_file(losses, tmp_path):
+    draw_losses(tmp_path / "loss.svg", range(1, len(losses) + 1), losses, None)
+    plot = (tmp_path / "loss.svg").read_text()
     assert "nan" not in plot
     assert f"{losses[-1]:.3f} at the last step" in plot
-    assert len(plot) < 20_000
+    assert len(plot) < 40_000

@@ -83,6 +83,32 @@ def test_another_encoding_is_asked_for_and_not_guessed(tmp_path):
     assert read(file, encoding="cp1252") == "plain\nplain\nCafé “x”\n"
 
 
+def test_a_mark_outweighs_the_encoding_that_is_given(tmp_path):
+    for name, encoding in zip("abcd", ("cp1252", "utf-8-sig", "utf-16", "utf-32"), strict=True):
+        write(tmp_path / name, "Café\n".encode(encoding))
+    assert read(tmp_path, encoding="cp1252") == "Café\n" * 4
+
+
+@pytest.mark.parametrize("start", ["BMW", "OTTO:", "\x1b[31m", "~~~~", "1, 2"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "utf-16-be"])
+def test_text_is_read_whatever_it_looks_like(tmp_path, start, encoding):
+    text = start + " Привет, мир 😀\n" * 999
+    assert read(write(tmp_path / "notes.txt", text.encode(encoding))) == text
+
+
+def test_utf_16_with_no_mark_and_no_latin_start_asks_for_its_encoding(tmp_path):
+    file = write(tmp_path / "notes.txt", "Привет, мир\n".encode("utf-16-le"))
+    with pytest.raises(ValueError, match="give its --encoding"):
+        read(file)
+    assert read(file, encoding="utf-16-le") == "Привет, мир\n"
+
+
+@pytest.mark.parametrize("start", [b"\0\0\0 ftypisom", b"\0\1\0\0"])
+def test_binary_data_that_starts_with_zeros_is_not_wide_text(tmp_path, start):
+    with pytest.raises(ValueError, match="is not text"):
+        read(write(tmp_path / "film", start + np.random.default_rng(0).bytes(5000)))
+
+
 def test_a_folder_is_read_in_order_without_what_is_not_text(tmp_path):
     names = {"b.md": "two", "a/z.txt": "one", "c": "three", "empty": "", ".git/x": "no", ".hidden": "no"}
     for name, content in (names | {"run/metrics.jsonl": "no"}).items():

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from meshloom._cli.training.plot import loss_plot
+from meshloom._cli.training.plot import draw_losses
 
 
 def summary_writer_class() -> Any:
@@ -70,7 +70,7 @@ class Records:
             os.fsync(file.fileno())
         if self._steps:
             draft = self._folder / ".loss.svg"
-            draft.write_text(loss_plot(self._steps, self._losses, held_out_loss))
+            draw_losses(draft, self._steps, self._losses, held_out_loss)
             draft.replace(self._folder / "loss.svg")
             if self._board is not None and held_out_loss is not None:
                 self._board.add_scalar("held_out_loss", held_out_loss, self._steps[-1])

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 import os
 import re
 import unicodedata
@@ -12,14 +13,8 @@ from pathlib import Path
 
 _BLOCK_BYTES = 2**20
 
-# UTF-32 comes first, as its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+# A byte-order mark outweighs --encoding, which is meant for the other files of a folder.
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b\x0e-\x1a\x1c-\x1f\x7f]")
 """Those that text does not hold: all but tabs, line ends, page breaks and the escape of colour codes."""
@@ -73,27 +68,21 @@ def _read_folder(folder: Path, encoding: str | None, ignore: Path | None, say: C
         say(f"Skipped as not text: {', '.join(skipped[:3])}{more}")
 
 
-def _read_file(path: Path, encoding: str | None) -> Iterator[str]:
+def _read_file(path: Path, given: str | None) -> Iterator[str]:
     with path.open("rb") as file:
         head = file.read(4096)
-        encoding = _choose_encoding(head, encoding)
-        sample = head.decode(encoding, errors="replace")
-        if len(_CONTROL_CHARACTERS.findall(sample)) > max(1, len(sample) // 50):
+        # Tells UTF-8, UTF-16 and UTF-32 apart by fixed rules. Statistical detectors guess, and misread in silence.
+        found = json.detect_encoding(head)
+        encoding = given if given and found not in _MARKED else found
+        if not _is_text(head.decode(encoding, errors="replace"), wide=not given and found.endswith(("-le", "-be"))):
             raise _NotText(f"{path} is not text; unpack or convert it, or if it is text give its --encoding")
         yield from _clean(_decode(chain([head], iter(partial(file.read, _BLOCK_BYTES), b"")), encoding, path))
 
 
-def _choose_encoding(head: bytes, given: str | None) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if given:
-        return given
-    # With no mark, UTF-16 shows in the zero half of every space and Latin letter.
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 20, 20 * min(even, odd), 1):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
+def _is_text(sample: str, *, wide: bool) -> bool:
+    """Bytes that do not decode mean another encoding if they were read as UTF-8, and otherwise binary data."""
+    strange = len(_CONTROL_CHARACTERS.findall(sample)) + wide * sample.count("\N{REPLACEMENT CHARACTER}")
+    return strange <= max(1, len(sample) // 50)
 
 
 def _decode(blocks: Iterable[bytes], encoding: str, path: Path) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -28,25 +27,20 @@ class ModelTokenizer:
 
     def __init__(self, source: str, vocabulary: int) -> None:
         try:
-            from tokenizers import Tokenizer
+            from tokenizers import CompiledTokenizer, Tokenizer
         except ImportError:
-            raise ImportError("--from needs the model's tokenizer: pip install tokenizers") from None
+            raise ImportError("--from needs the model's tokenizer: pip install 'tokenizers>=1'") from None
         self.vocabulary = vocabulary
         self._source = source
         try:
             file = _tokenizer_file(source)
-            loaded: Any = Tokenizer.from_file(str(file)) if file else Tokenizer.from_pretrained(source)
-        except Exception as error:  # Before version 1 the library raises nothing narrower.
+            loaded = Tokenizer.from_file(str(file)) if file else Tokenizer.from_pretrained(source)
+        except (ValueError, OSError) as error:
             raise ValueError(f"cannot read the tokenizer.json of {source}: {error}") from error
         # A stored limit on length would silently drop most of each piece of text.
-        if hasattr(loaded, "compile"):
-            loaded.truncation = loaded.padding = None
-            loaded = loaded.compile()
-        else:
-            loaded.no_truncation()
-            loaded.no_padding()
-        self._tokenizer = loaded
-        end = loaded.encode("<|endoftext|>", add_special_tokens=False).ids
+        loaded.truncation = loaded.padding = None
+        self._tokenizer: CompiledTokenizer = loaded.compile()
+        end = self._tokenizer.encode("<|endoftext|>", add_special_tokens=False).ids
         self.end_token = end[0] if len(end) == 1 else None
 
     def encode(self, text: str) -> np.ndarray:
