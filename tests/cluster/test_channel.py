@@ -1,20 +1,26 @@
 """The side channel between real processes. They need no JAX, so they start fast."""
 
+import json
 import os
+import re
 import signal
 import socket
 import textwrap
+import threading
 
 import pytest
 from processes import LAUNCH, by_hand, free_address, launch, python, records, run_all
 
 from meshloom import _cluster
 from meshloom._cluster import wire
+from meshloom._cluster.channel import Channel
+from meshloom._cluster.faults import Timeouts
+from meshloom._cluster.identity import Identity
 
 pytestmark = pytest.mark.processes
 
 JOIN = """
-import json, os, signal, socket, sys, threading, time
+import contextlib, json, os, signal, socket, sys, threading, time
 from meshloom import _cluster
 from meshloom._cluster import faults, wire
 from meshloom._cluster.channel import Channel
@@ -55,9 +61,15 @@ def conversation():
     show("heard", heard)
     show("sizes", [len(text) for text in _cluster.exchange("large", "é\\n" * 10**6 * rank)])
 
-    for junk in [b"GET / HTTP/1.1\\r\\n\\r\\n", b"[]\\n", b'{"type": "call"}\\n', b"x" * 10**4]:
-        with socket.create_connection(address) as stray:
+    nested = [b"[" * depth + b"\\n" for depth in (4000, 20_000)]
+    for junk in [b"GET / HTTP/1.1\\r\\n\\r\\n", b"[]\\n", b'{"type": "call"}\\n', b"x" * 10**4, *nested]:
+        with socket.create_connection(address) as stray, contextlib.suppress(ConnectionError):
             stray.sendall(junk)
+            while stray.recv(1000):
+                pass
+    if rank == 1:
+        idle = [socket.create_connection(address) for _ in range(100)]
+        show("oldest", [json.loads(line)["type"] for line in idle[0].makefile()])
     try:
         _cluster.exchange("after", {1j})
     except TypeError as error:
@@ -88,6 +100,7 @@ def test_payloads_may_be_larger_than_a_socket_buffer(conversation):
 def test_stray_connections_and_bad_payloads_harm_nothing(conversation):
     assert records(conversation, "refused") == ["processes exchange JSON values only, not set"] * 3
     assert records(conversation, "after") == [[[0], [1], [2]]] * 3
+    assert records(conversation, "oldest") == [["challenge"]], "a connection that says nothing is dropped in time"
 
 
 def test_a_disagreement_shows_the_ranks_and_where_their_values_differ(conversation):
@@ -137,6 +150,74 @@ def test_hosts_that_count_differently_are_told_so():
     for result in run_all([member()] * 2, ranks):
         assert result.returncode == 1
         assert "rank 1 expects 3 processes, but rank 0 expects 2" in result.stderr
+
+
+def test_two_launches_with_one_coordinator_do_not_mix(tmp_path):
+    """The first job's rank 1 is late, and only the second job's rank 1 gets as far as calling."""
+    late = f"until [ -e {tmp_path}/refused ]; do sleep 0.02; done"
+    scripts = [
+        f'[ $MESHLOOM_RANK = 0 ] || {late}; exec "$@" 1',
+        f'if [ $MESHLOOM_RANK = 1 ]; then "$@" 100; touch {tmp_path}/refused; exit 1; fi; {late}',
+    ]
+    body = 'show("sum", sum(_cluster.exchange("sum", int(sys.argv[1]))))'
+    options = ["-n", 2, "--coordinator", free_address(), "--"]
+    first, second = run_all([[*LAUNCH, *options, "sh", "-c", script, "sh", *member(body)] for script in scripts])
+    assert (first.returncode, records(first.stdout, "sum")) == (0, [2, 2]), first.stderr
+    assert second.returncode == 1
+    assert "is the coordinator of another job" in second.stderr.splitlines()[-1]
+
+
+def test_machines_join_only_with_the_same_secret(tmp_path):
+    options = [*LAUNCH, "--hosts", 2, "--coordinator", free_address(), "--host-index"]
+    job = ["--", *member('show("ranks", _cluster.exchange("ranks", rank))')]
+    wrong_then_right = 'MESHLOOM_SECRET=other "$@"; MESHLOOM_SECRET= "$@"; exec "$@"'
+    commands = [[*options, 0, *job], ["sh", "-c", wrong_then_right, "sh", *options, 1, *job]]
+    first, second = run_all(commands, [{"MESHLOOM_SECRET": "ours"}] * 2)
+    assert (first.returncode, first.stderr, second.returncode) == (0, "", 0)
+    assert records(first.stdout + second.stdout, "ranks") == [[0, 1]] * 2
+    assert second.stderr.count("the job failed: rank 1 was refused") == 2
+    assert second.stderr.count("to prevent that, set MESHLOOM_SECRET") == 1
+
+
+def test_a_coordinator_must_prove_itself_too():
+    def welcome_anyone():
+        with listener.accept()[0] as connection:
+            connection.sendall(wire.encode({"type": "challenge", "challenge": "a"}))
+            heard.append(json.loads(connection.makefile().readline()))
+            connection.sendall(wire.encode({"type": "welcome", "proof": heard[0]["proof"]}))
+
+    heard = []
+    with wire.listen(wire.LOOPBACK) as listener:
+        threading.Thread(target=welcome_anyone).start()
+        with pytest.raises(_cluster.HostError, match="another job"):
+            Channel(1, 2, Timeouts(), Identity("open sesame")).join(*listener.getsockname())
+    assert "sesame" not in str(heard)
+
+
+def test_a_backend_that_never_starts_has_the_start_up_timeout():
+    body = """
+    from meshloom._cluster.watch import State, activity
+
+    def start_devices():
+        with activity.marked(State.STARTING):
+            time.sleep(600)
+
+    channel.set_timeouts(Timeouts(stall=4, startup=1))
+    start_devices() if rank else channel.exchange("process indices")
+    """
+    waiter, _ = by_hand(member(body))
+    assert waiter.returncode == 1
+    assert "JAX did not start within 1 s: rank 0 is waiting at 'process indices'" in waiter.stderr
+    assert re.search(r"rank 1 is starting JAX \(.* in start_devices\)", waiter.stderr)
+
+
+def test_a_start_that_nothing_else_watches_ends_in_time():
+    code = (
+        "from meshloom._cluster import faults\nwith faults.within(0.1, 'for a friend'): __import__('time').sleep(600)"
+    )
+    (result,) = run_all([python(code)])
+    assert result.returncode == 1
+    assert "this process has waited 0.1 s for a friend" in result.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(("index", "message"), [(0, "rank 1 did not join within 1 s"), (1, "rank 0 did not answer at")])

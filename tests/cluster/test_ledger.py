@@ -6,6 +6,7 @@ import pytest
 
 from meshloom._cluster.faults import Timeouts, name_ranks
 from meshloom._cluster.ledger import READ, Call, Ledger
+from meshloom._cluster.watch import State, Status
 
 TIMEOUTS = Timeouts(stall=10, startup=20, read=5)
 
@@ -18,6 +19,10 @@ class Job:
 
     def call(self, rank, topic="step", payload=None, blocking=True):
         return self.ledger.enter(topic, Call(rank, next(self.tickets), payload, blocking))
+
+    def show(self, *states, moving=()):
+        for rank, state in enumerate(states):
+            self.ledger.observe(rank, Status(state, rank in moving, f"train.py:{rank}"))
 
     def wait(self, seconds):
         """The first verdict within `seconds`, or None."""
@@ -46,7 +51,71 @@ def test_a_withdrawn_call_is_forgotten():
 
 
 def test_ranks_that_are_idle_or_busy_alike_are_not_stalled():
-    assert Job([7, 7, 7]).wait(1000) is None
+    job = Job([7, 7, 7])
+    assert job.wait(1000) is None
+    job.show(State.FREE, State.FREE, State.FREE)
+    assert job.wait(1000) is None
+
+
+@pytest.mark.parametrize(
+    ("states", "limit"),
+    [
+        ((State.DISPATCH, State.DISPATCH), 10),
+        ((State.DISPATCH, State.COMPILING), 10),
+        ((State.ACCELERATOR, State.COMPILING), 50),
+        ((State.DISPATCH, State.CALLBACK), 50),
+        ((State.DISPATCH, State.FREE), 300),
+        ((State.WORKING, State.WORKING), 300),
+    ],
+)
+def test_a_job_that_stands_still_ends_and_one_that_works_does_not(states, limit):
+    job = Job([7, 7])
+    for rank in range(2):
+        job.show(*states, moving={rank})
+        assert job.wait(1000) is None
+    job.show(*states)
+    assert job.wait(limit) is None
+    fault = job.wait(1).fault
+    assert fault.ranks == [0, 1]
+    for rank, state in enumerate(states):
+        assert f"rank {rank} is {state} after step 7 (train.py:{rank})" in fault.message
+
+
+def test_a_compilation_that_waits_for_a_rank_which_has_gone_on_ends_the_job():
+    job = Job([0, 0])
+    job.compiling = {1}
+    job.call(0)
+    job.show(State.FREE, State.COMPILING)
+    assert "rank 0 is waiting at 'step' (train.py:0); rank 1 is in XLA's compiler" in job.wait(11).fault.message
+
+
+def test_each_step_and_each_exchange_restarts_the_clock_of_a_standstill():
+    job = Job([0, 0])
+    job.show(State.DISPATCH, State.DISPATCH)
+    assert job.wait(9) is None
+    job.steps = [1, 1]
+    assert job.wait(9) is None
+    job.call(0), job.call(1)
+    assert job.wait(9) is None
+
+
+def test_the_wait_for_the_others_to_end_is_not_endless():
+    job = Job([5, 5])
+    job.ledger.left += [1, 0]
+    job.show(State.DISPATCH, State.FREE, moving={1})
+    assert job.wait(300) is None
+    assert job.wait(1).fault.kind == "stalled"
+
+
+@pytest.mark.parametrize(("mute", "message"), [(set(), "rank 1 is starting JAX"), ({1}, "rank 1 stalled")])
+def test_the_start_of_jax_has_the_start_up_timeout(mute, message):
+    job = Job([0, 0])
+    job.compiling = {0, 1}
+    job.show(State.STARTING, State.STARTING, moving={0})
+    job.wait(1)
+    job.mute = mute
+    assert job.wait(19) is None
+    assert message in job.wait(1).fault.message
 
 
 def test_the_rank_absent_from_an_exchange_stalls_after_the_timeout():

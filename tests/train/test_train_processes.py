@@ -4,13 +4,13 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import numpy as np
 import pytest
 from processes import MESHLOOM
 
-from meshloom._cli import cache
 from meshloom._cli.training.plot import draw_losses
 from meshloom._cli.training.settings import plan_devices
 
@@ -80,12 +80,16 @@ def test_a_mesh_that_processes_cannot_share_is_refused(monkeypatch):
         plan_devices("data:3")
 
 
-def test_the_cache_drops_its_oldest_files(tmp_path):
-    for age, name in enumerate("abc"):
-        (tmp_path / name).write_bytes(bytes(10))
-        os.utime(tmp_path / name, (100 - age, 100 - age))
-    cache._trim(tmp_path, 25)
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["a", "b"]
+@pytest.mark.processes
+def test_the_cache_drops_what_was_used_least_lately(tmp_path):
+    folder = tmp_path / "meshloom" / "compiled"
+    folder.mkdir(parents=True)
+    with (folder / "old-cache").open("wb") as file:
+        file.truncate(2**30)
+    code = "from meshloom._cli import cache; import jax; cache.cache_compilations(); jax.jit(abs)(1)"
+    settings = {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
+    assert [file.name.partition("-")[0] for file in folder.glob("*-cache")] == ["jit_abs"]
 
 
 @pytest.mark.parametrize("losses", [[2.0], [3.0, 3.0], np.linspace(5, 1, 50_000)], ids=["one", "flat", "long"])

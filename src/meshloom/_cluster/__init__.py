@@ -3,14 +3,14 @@
 import json
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 from meshloom._cluster import environment
-from meshloom._cluster.channel import Channel, activity
+from meshloom._cluster.channel import Channel
 from meshloom._cluster.faults import HostError, Timeouts, name_ranks
 from meshloom._cluster.ledger import READ
+from meshloom._cluster.watch import State, activity
 
 __all__ = ["READ", "HostError", "adopt", "agree", "compiling", "connect", "exchange", "progress"]
 
@@ -55,15 +55,9 @@ def agree(topic: str, facts: dict[str, Any]) -> None:
             )
 
 
-@contextmanager
-def compiling() -> Iterator[None]:
-    """Mark work of unbounded length, during which this process does not count as stalled."""
-    token = object()
-    activity.compilations.add(token)
-    try:
-        yield
-    finally:
-        activity.compilations.discard(token)
+def compiling() -> AbstractContextManager[None]:
+    """Mark work of unbounded length, during which this process does not count as keeping others waiting."""
+    return activity.marked(State.WORKING)
 
 
 def progress(step: int) -> None:
@@ -85,10 +79,15 @@ def connect(timeouts: Timeouts | None = None) -> Channel | None:
 
 def adopt(channel: Channel) -> None:
     """Make `channel` this process's own."""
+    from jax.extend.backend import get_backend
+
+    from meshloom._cluster.compilation_cache import disable_if_unsafe
     from meshloom._cluster.meeting import excuse_compilations
 
     global _channel
+    disable_if_unsafe(channel)
     _channel = channel
+    activity.backend = get_backend()
     excuse_compilations()
 
 

@@ -16,10 +16,12 @@ from dataclasses import asdict
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
-from meshloom._cluster import wire
-from meshloom._cluster.faults import Fault, HostError, Timeouts, report
+from meshloom._cluster import environment, wire
+from meshloom._cluster.faults import Fault, HostError, Timeouts, report, say
 from meshloom._cluster.hub import Hub
+from meshloom._cluster.identity import Identity, token
 from meshloom._cluster.ledger import Ledger, died, silent
+from meshloom._cluster.watch import State, Watch, activity
 
 # After a fault, the time for the main thread to unwind. One that is inside a collective never will.
 _UNWIND_SECONDS = 3.0
@@ -29,20 +31,10 @@ _NEWS_SECONDS = 0.5
 _NOTICE_SECONDS = 10.0
 
 
-class Activity:
-    """What this process is doing, as its heartbeats tell it."""
-
-    def __init__(self) -> None:
-        self.step = 0
-        self.compilations: set[object] = set()
-
-
-activity = Activity()
-
-
 class Channel:
-    def __init__(self, rank: int, count: int, timeouts: Timeouts) -> None:
+    def __init__(self, rank: int, count: int, timeouts: Timeouts, identity: Identity | None = None) -> None:
         self.rank, self.count, self.timeouts = rank, count, timeouts
+        self._identity = identity or Identity.of_environment()
         self.order = list(range(count))
         """The rank of each JAX process index. TPUs number their hosts themselves."""
         self._hub: Hub | None = None
@@ -58,30 +50,26 @@ class Channel:
 
     def host(self, listener: socket.socket) -> None:
         """Start as rank 0."""
-        self._hub = Hub(listener, Ledger(self.count, self.timeouts), self._receive)
+        self._hub = Hub(listener, Ledger(self.count, self.timeouts), self._identity, self._receive)
         self._send("hello")
         self._start(self._hub.serve)
 
     def join(self, host: str, port: int) -> None:
         """Start as any other rank."""
         deadline = time.monotonic() + self.timeouts.startup
+        address = wire.format_address(host, port)
         while True:
-            self._line = line = wire.connect(host, port, self.timeouts.startup)
-            self._send("hello", rank=self.rank, count=self.count)
+            line = wire.connect(host, port, self.timeouts.startup)
             line.socket.settimeout(min(self.timeouts.startup, 30))
-            while (messages := line.receive()) == []:
-                pass
-            if messages and messages[0].get("type") == "welcome":
+            if (messages := self._greet(line, address)) is not None:
                 break
             line.socket.close()
-            if messages and messages[0].get("type") == "fault":
-                raise HostError(Fault(**messages[0]["fault"]))
             if time.monotonic() > deadline:
-                address = wire.format_address(host, port)
-                message = f"what listens at {address} is not rank 0 of this job. Choose another port."
+                message = f"what listens at {address} is not rank 0 of this job, or is stopped. Choose another port."
                 raise HostError(Fault("absent", [0], message))
             time.sleep(0.2)
         line.socket.settimeout(None)
+        self._line = line
         self._start(lambda: self._listen(line, messages))
 
     def set_timeouts(self, timeouts: Timeouts) -> None:
@@ -110,6 +98,27 @@ class Channel:
             raise HostError(answer)
         return [answer[rank] for rank in self.order]
 
+    def _greet(self, line: wire.Line, address: str) -> list[wire.Message] | None:
+        """Each side proves that it knows the job's secret. Returns what rank 0 said next, or None to call again."""
+        first, *_ = _next_messages(line)
+        if not isinstance(theirs := first.get("challenge"), str):
+            return None
+        ours, proof = token(), self._identity.proof("rank", theirs)
+        hello = {"type": "hello", "rank": self.rank, "count": self.count, "proof": proof, "challenge": ours}
+        line.send(wire.encode(hello))
+        answer, *rest = _next_messages(line)
+        if answer.get("type") not in ("welcome", "stranger"):
+            return None
+        if not self._identity.accepts("hub", ours, answer.get("proof")):
+            line.socket.close()
+            message = (
+                f"rank {self.rank} was refused: {address} is the coordinator of another job. Give each job its own "
+                f"port, and all machines of one job the same {environment.SECRET}."
+            )
+            raise HostError(Fault("stranger", [self.rank], message))
+        line.trusted = True
+        return rest
+
     def _start(self, receiver: Callable[[], None]) -> None:
         for target in (receiver, self._beat):
             threading.Thread(target=target, name="meshloom-channel", daemon=True).start()
@@ -118,7 +127,7 @@ class Channel:
         os.register_at_fork(after_in_child=self._disown)
 
     def _send(self, type: str, **fields: Any) -> None:
-        data = wire.encode({"type": type, "step": activity.step, "compiling": bool(activity.compilations), **fields})
+        data = wire.encode({"type": type, "step": activity.step, "compiling": bool(activity.marks), **fields})
         if self._hub is not None:
             self._hub.handle(0, json.loads(data))
         elif self._line is not None:
@@ -163,15 +172,23 @@ class Channel:
 
     def _beat(self) -> None:
         # Time is counted in beats, so a job that is suspended as a whole wakes up with no rank stalled.
+        watch, unwatched, starting = Watch(), 0.0, False
         while not self._failed.wait(seconds := self.timeouts.heartbeat):
-            self._send("beat", seconds=seconds)
+            was_starting, starting = starting, State.STARTING in activity.states()
+            unwatched += seconds
+            status = None
+            if starting or was_starting or unwatched >= self.timeouts.stall / 8:
+                status, unwatched = asdict(watch.look()), 0
+            self._send("beat", seconds=seconds, status=status)
             self._hub_silence += seconds
             limit = self.timeouts.silence(self._hub_compiling)
+            if starting:
+                limit = min(limit, self.timeouts.startup + 2 * seconds)
             if self._hub_silence > limit and self._fault is None:
                 self._fail(silent(0, limit))
             if time.monotonic() > self._notice_at:
                 self._notice_at = math.inf
-                _say(f"rank {self.rank} has exited, and waits for the other processes to end")
+                say(f"rank {self.rank} has exited, and waits for the other processes to end")
         time.sleep(_UNWIND_SECONDS)
         self._exit()
 
@@ -179,7 +196,7 @@ class Channel:
         with self._failing:
             if self._failed.is_set():
                 return
-            _say(f"ending the job because {fault}")
+            say(f"ending the job because {fault}")
             if fault.kind == "stalled" and self.rank in fault.ranks:
                 faulthandler.dump_traceback(2)
             report(fault)
@@ -188,6 +205,7 @@ class Channel:
         self._refuse_all(fault)
 
     def _leave(self) -> None:
+        activity.backend = None
         if self._forked:
             return
         error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
@@ -203,7 +221,7 @@ class Channel:
                 self._fail(fault)
         elif error is not None and not isinstance(error, HostError):
             # Gloo's connection errors name no rank, and would be the last thing on the screen.
-            _say(f"the job ended because {self._fault}")
+            say(f"the job ended because {self._fault}")
         if self._failed.is_set():
             self._exit()
         self._send("leave")
@@ -228,7 +246,8 @@ class Channel:
             connection.close()
 
 
-def _say(text: str) -> None:
-    # Not through `sys.stderr`, whose lock a stalled thread may hold.
-    with suppress(OSError):
-        os.write(2, f"meshloom: {text}\n".encode())
+def _next_messages(line: wire.Line) -> list[wire.Message]:
+    """One that is empty stands for a dead line."""
+    while (messages := line.receive()) == []:
+        pass
+    return messages or [{}]

@@ -1,14 +1,20 @@
 """What can go wrong between processes, how long to wait for it, and how the launcher hears of it."""
 
+import faulthandler
 import json
 import math
 import os
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from meshloom._cluster import environment
+from meshloom._cluster.watch import State
+
+# How many stall timeouts a job may stand still where its work could go on unseen.
+_UNSEEN = 5
 
 
 class HostError(ConnectionError):
@@ -22,7 +28,7 @@ class HostError(ConnectionError):
 @dataclass(frozen=True)
 class Fault:
     kind: str
-    """One of "died", "failed", "stalled", "exited", "diverged", "absent" and "transient"."""
+    """One of "died", "failed", "stalled", "exited", "diverged", "absent", "stranger" and "transient"."""
     ranks: Sequence[int]
     """Those at fault."""
     message: str
@@ -54,6 +60,14 @@ class Timeouts:
         # Parts of a compilation hold the interpreter's lock, which heartbeats need.
         return self.stall * (3 if compiling else 1)
 
+    def standstill(self, state: str) -> float:
+        """How long a rank in `state` may show no sign of work, and yet be working."""
+        if state in (State.COMPILING, State.DISPATCH):
+            return self.stall
+        if state in (State.ACCELERATOR, State.CALLBACK):
+            return _UNSEEN * self.stall
+        return max(_UNSEEN * self.stall, Timeouts.stall)
+
 
 def _seconds(name: str, value: float | str | None, variable: str) -> float | None:
     if value is None:
@@ -72,6 +86,35 @@ def name_ranks(ranks: Sequence[int]) -> str:
     if len(ranks) > len(names):
         names.append(f"{len(ranks) - len(names)} more")
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def say(text: str) -> None:
+    # Not through `sys.stderr`, whose lock a stalled thread may hold.
+    with suppress(OSError):
+        os.write(2, f"meshloom: {text}\n".encode(errors="replace"))
+
+
+@contextmanager
+def within(seconds: float, task: str) -> Iterator[None]:
+    """End the process if the block overruns. It is for waits inside JAX, which no exception can reach."""
+    done = threading.Event()
+
+    def guard() -> None:
+        if not done.wait(min(seconds, threading.TIMEOUT_MAX)):
+            message = (
+                f"this process has waited {seconds:g} s {task}. Another has died, is stuck or has not started: "
+                "see the others' output, or raise the start-up timeout."
+            )
+            faulthandler.dump_traceback(2)
+            say(f"ending the job because {message}")
+            report(Fault("absent", [], message))
+            os._exit(1)
+
+    threading.Thread(target=guard, name="meshloom-start-up", daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
 
 
 # The launcher sees only exit statuses, and the first rank to exit is seldom the one at fault.

@@ -8,22 +8,30 @@ from collections.abc import Callable
 from dataclasses import asdict
 
 from meshloom._cluster.faults import Fault
+from meshloom._cluster.identity import Identity, token
 from meshloom._cluster.ledger import Call, Ledger, Verdict, died
+from meshloom._cluster.watch import Status
 from meshloom._cluster.wire import Line, Message, encode
 
-_LONGEST_GREETING = 4096
+# Connections that have not greeted, beyond one for each rank. More could use up the process's descriptors.
+_MOST_STRANGERS = 64
 
 
 class Hub:
     """Workers reach it over TCP. Rank 0 calls `handle`, and hears back through `deliver`."""
 
-    def __init__(self, listener: socket.socket, ledger: Ledger, deliver: Callable[[Message], None]) -> None:
+    def __init__(
+        self, listener: socket.socket, ledger: Ledger, identity: Identity, deliver: Callable[[Message], None]
+    ) -> None:
         self.ledger = ledger
         self.deserted = threading.Event()
         """Set while no worker is connected."""
         self.deserted.set()
         self._listener = listener
+        self._identity = identity
         self._deliver = deliver
+        self._challenges: dict[Line, str] = {}
+        """For each connection that has yet to greet, oldest first."""
         self._lines: dict[int, Line] = {}
         self._over = False
         self._lock = threading.RLock()
@@ -39,13 +47,14 @@ class Hub:
                     self._accept()
                     continue
                 messages = line.receive()
-                if messages and line not in ranks and (rank := self._admit(line, messages[0])) is not None:
+                if messages and line not in ranks and (rank := self._admit(line, messages.pop(0))) is not None:
                     ranks[line] = rank
-                if line in ranks and messages is not None:
-                    for message in messages:
-                        self.handle(ranks[line], message)
-                elif messages != [] or len(line.unfinished) > _LONGEST_GREETING:
+                elif line not in ranks and line not in self._challenges:
+                    messages = None
+                if messages is None or (line in ranks and not self._handle_all(ranks[line], messages)):
                     self._drop(line, ranks.pop(line, None))
+            while len(self._challenges) > len(self.ledger.ranks) + _MOST_STRANGERS:
+                self._drop(next(iter(self._challenges)), None)
 
     def handle(self, rank: int, message: Message) -> None:
         with self._lock:
@@ -53,6 +62,8 @@ class Hub:
                 return
             ledger = self.ledger
             ledger.hear(rank, message["step"], message["compiling"])
+            if status := message.get("status"):
+                ledger.observe(rank, Status(**status))
             match message["type"]:
                 case "call":
                     call = Call(rank, message["ticket"], message["payload"], message["blocking"])
@@ -76,21 +87,38 @@ class Hub:
     def sockets(self) -> list[socket.socket]:
         return [self._listener, *(line.socket for line in self._lines.values())]
 
+    def _handle_all(self, rank: int, messages: list[Message]) -> bool:
+        """False if one is not of this protocol. The hub must outlive that, to say whose it was."""
+        try:
+            for message in messages:
+                self.handle(rank, message)
+        except (LookupError, TypeError, ValueError, RecursionError):
+            return False
+        return True
+
     def _accept(self) -> None:
         try:
             line = Line(self._listener.accept()[0])
         except OSError:
             return
         self._selector.register(line.socket, selectors.EVENT_READ, line)
+        self._challenges[line] = token()
+        line.send(encode({"type": "challenge", "challenge": self._challenges[line]}))
 
     def _admit(self, line: Line, greeting: Message) -> int | None:
         rank, count = greeting.get("rank"), len(self.ledger.ranks)
-        if greeting.get("type") != "hello" or not isinstance(rank, int):
+        challenge, theirs = self._challenges.pop(line), greeting.get("challenge")
+        if greeting.get("type") != "hello" or not isinstance(rank, int) or not isinstance(theirs, str):
             return None
         with self._lock:
             # A restarted worker may call before this process has gone. It will call again.
             if self._over or all(state.joined for state in self.ledger.ranks):
                 return None
+            if not self._identity.accepts("rank", challenge, greeting.get("proof")):
+                line.send(encode({"type": "stranger"}))
+                return None
+            line.trusted = True
+            line.send(encode({"type": "welcome", "proof": self._identity.proof("hub", theirs)}))
             if greeting.get("count") != count or not 0 < rank < count:
                 problem = f"rank {rank} expects {greeting.get('count')} processes, but rank 0 expects {count}"
             elif rank in self._lines:
@@ -98,7 +126,7 @@ class Hub:
             else:
                 self._lines[rank] = line
                 self.deserted.clear()
-                line.send(encode({"type": "welcome"}))
+                self.ledger.hear(rank, 0, False)
                 return rank
             remedy = "Give every host the same -n and --hosts, and its own --host-index."
             fault = Fault("diverged", [rank], f"{problem}. {remedy}")
@@ -108,6 +136,7 @@ class Hub:
 
     def _drop(self, line: Line, rank: int | None) -> None:
         self._selector.unregister(line.socket)
+        self._challenges.pop(line, None)
         with self._lock:
             line.socket.close()
             if rank is not None:

@@ -8,13 +8,26 @@ import jax
 
 from meshloom import _cluster
 from meshloom._base.counts import checked_count
-from meshloom._cluster import environment, faults, wire
+from meshloom._cluster import environment, faults, gpus, wire
 from meshloom._cluster.channel import Channel
 from meshloom._cluster.cpu_settings import keep_freed_memory, stop_preemption_on_waking
 from meshloom._cluster.faults import Fault, HostError, Timeouts
+from meshloom._cluster.identity import Identity
+from meshloom._cluster.watch import State, activity
 
 # The side channel finds faults and names the rank. JAX's own timers must not fire first.
 _LONG_SECONDS = 7 * 24 * 3600
+_LEAD_SECONDS = 30
+
+_GIVE_ADDRESS = "set JAX_COORDINATOR_ADDRESS to HOST:PORT, a free port on rank 0's machine"
+# For each starter whose jobs JAX finds, its name and the way out if JAX does not.
+_STARTERS = {
+    "ompi": ("Open MPI", f"Install mpi4py, or {_GIVE_ADDRESS}, as with mpirun -x JAX_COORDINATOR_ADDRESS=HOST:PORT"),
+    "mpich": ("MPI", f"Install mpi4py, or {_GIVE_ADDRESS}"),
+    "tpu": ("a TPU slice", "Set TPU_WORKER_HOSTNAMES and TPU_WORKER_ID on each host"),
+    "kubernetes": ("Kubernetes", "Install 'jax[k8s]', and give the Job a headless service and the right to read pods"),
+    "torchrun": ("torchrun", "Start it with `meshloom launch`"),
+}
 
 
 def initialize(
@@ -25,15 +38,16 @@ def initialize(
 ) -> None:
     """Set this process up, and join the job that started it, if any. Call it before JAX computes anything.
 
-    It joins the jobs of `meshloom launch`, SLURM, Open MPI and TPU VMs. When JAX computes on the CPU,
-    it also has glibc keep freed memory for reuse, and gives the threads of a job Linux's batch policy.
+    It joins the jobs of `meshloom launch`, SLURM, MPI, TPU VMs and Kubernetes, and raises if it sees a job that it
+    cannot join. When JAX computes on the CPU, it also has glibc keep freed memory for reuse, and gives the threads of
+    a job Linux's batch policy.
 
     Args:
         cpu_devices: How many CPU devices this process has. An accelerator stays the default if there is one.
-        stall_timeout: Seconds that a process may keep the others waiting, compilation aside, before the job
-            ends. The default is the launcher's `--stall-timeout`, or 300.
-        startup_timeout: Seconds to wait for all processes to start. The default is the launcher's
-            `--startup-timeout`, or 300.
+        stall_timeout: Seconds that a process may keep the others waiting, compilation aside, or that all may
+            be stuck, before the job ends. The default is the launcher's `--stall-timeout`, or 300.
+        startup_timeout: Seconds to wait for all processes to start, and again for their devices. The default is the
+            launcher's `--startup-timeout`, or 300.
     """
     timeouts = Timeouts.choose(stall_timeout, startup_timeout)
     if cpu_devices is not None:
@@ -46,6 +60,8 @@ def initialize(
     if job is not None and not jax.distributed.is_initialized():
         with faults.joining():
             _join(job, timeouts)
+    elif jax.distributed.is_initialized():
+        _start_backend(timeouts)
     channel = _cluster.connect(timeouts)
     if channel is not None and (stall_timeout or startup_timeout):
         channel.set_timeouts(timeouts)
@@ -92,61 +108,75 @@ def _join(job: environment.Job, timeouts: Timeouts) -> None:
         jax.config.update("jax_enable_preemption_service", False)
     name = socket.gethostname()
     address = wire.resolve(name, "this machine's host name", "Gloo needs it: add it to /etc/hosts.")
-    if job.starter == "launch":
-        _join_launcher(timeouts)
+    if (coordinator := job.coordinator()) is not None:
+        _join_at(*wire.parse_address(coordinator), job, timeouts)
         if jax.default_backend() == "cpu":
             _check_reachable(name, address)
     else:
-        _start_jax(timeouts, num_processes=job.count, **_detection(job))
+        _join_as_jax_does(job, timeouts)
     os.environ[environment.MEMBER] = str(os.getpid())
 
 
-def _detection(job: environment.Job) -> dict[str, object]:
-    """How JAX finds its place in another starter's job. A named method keeps it from trying the rest."""
-    if job.starter == "tpu":
-        return {}
-    if job.starter == "slurm" or "OMPI_MCA_orte_hnp_uri" in os.environ:
-        return {"cluster_detection_method": job.starter}
-    # Open MPI 5 no longer puts an address in the environment.
-    if "JAX_COORDINATOR_ADDRESS" in os.environ:
-        place: dict[str, object] = {"process_id": environment.whole_number("OMPI_COMM_WORLD_RANK")}
-        if "JAX_LOCAL_DEVICE_IDS" not in os.environ:
-            place["local_device_ids"] = [environment.whole_number("OMPI_COMM_WORLD_LOCAL_RANK")]
-        return place | {"cluster_detection_method": "deactivate"}
-    if find_spec("mpi4py") is None:
+def _join_as_jax_does(job: environment.Job, timeouts: Timeouts) -> None:
+    starter, remedy = _STARTERS[job.starter]
+    try:
+        method, own_gpus = _detection_method(job), _scheduled_gpus(job)
+        with faults.within(timeouts.startup, f"for the other processes of {starter} to join"):
+            _start_jax(timeouts, num_processes=job.count, local_device_ids=own_gpus, cluster_detection_method=method)
+    except Exception as error:  # JAX's detection lets through the errors of whichever client it uses.
+        cause = "JAX does not find rank 0" if "should be defined" in str(error) else str(error).rstrip(".")
         raise ValueError(
-            "this Open MPI does not say where rank 0 is. Install mpi4py, "
-            "or pass a free port on rank 0's machine: mpirun -x JAX_COORDINATOR_ADDRESS=HOST:PORT"
-        )
-    return {"cluster_detection_method": "mpi4py"}
+            f"this looks like one process of a job of {starter}, but it cannot join the others: {cause}. "
+            f"{remedy}. To run each process alone, set {environment.COUNT}=1."
+        ) from error
+    _start_backend(timeouts)
 
 
-def _join_launcher(timeouts: Timeouts) -> None:
-    """Open the side channel first, so that a failure to start has a plain message too."""
-    count, rank = environment.whole_number(environment.COUNT), environment.whole_number(environment.RANK)
-    if rank >= count:
-        raise ValueError(f"{environment.RANK} is {rank}, but must be below {environment.COUNT}, {count}")
-    host, port = wire.parse_address(os.environ.get(environment.COORDINATOR, ""))
-    channel = Channel(rank, count, timeouts)
+def _detection_method(job: environment.Job) -> str | None:
+    """None lets JAX choose. An MPI job names its own, or JAX could take it for the SLURM job round it."""
+    if job.starter in ("tpu", "kubernetes"):
+        return None
+    if job.starter == "torchrun":
+        raise ValueError("JAX does not know that starter")
+    if job.starter == "ompi" and "OMPI_MCA_orte_hnp_uri" in os.environ:
+        return "ompi"
+    if find_spec("mpi4py") is None:
+        raise ValueError("this MPI does not say where rank 0 is")
+    return "mpi4py"
+
+
+def _start_backend(timeouts: Timeouts) -> None:
+    with faults.within(timeouts.startup, "for the devices of the other processes"):
+        jax.process_index()
+
+
+def _join_at(host: str, port: int, job: environment.Job, timeouts: Timeouts) -> None:
+    """Open the side channel first, so that strangers are refused and a failure to start is named too."""
+    count, rank = job.count or 1, job.rank()
+    interface = host
+    if job.starter != "launch" and (bound := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")):
+        interface, port = wire.parse_address(bound) if rank == 0 else (host, port)
+    channel = Channel(rank, count, timeouts, Identity.of_environment(job.name()))
     if rank == 0:
-        channel.host(wire.listen(host, port))
+        channel.host(wire.listen(interface, port))
     else:
         channel.join(host, port)
     channel.exchange("start-up")
-    jax_port = channel.exchange("JAX's port", wire.free_port(host) if rank == 0 else None)[0]
-    try:
-        _start_jax(
-            timeouts,
-            coordinator_address=wire.format_address(host, jax_port),
-            coordinator_bind_address=wire.format_address(wire.interface_for(host), jax_port),
-            num_processes=count,
-            process_id=rank,
-            local_device_ids=_own_gpus(),
-            cluster_detection_method="deactivate",
-        )
-    except RuntimeError as error:
-        raise HostError(Fault("transient", [rank], f"rank {rank} could not start JAX: {error}")) from error
-    with _cluster.compiling():
+    own_gpus = _launched_gpus(job, channel) if job.starter == "launch" else _scheduled_gpus(job)
+    jax_port = channel.exchange("JAX's port", wire.free_port(interface) if rank == 0 else None)[0]
+    with activity.marked(State.STARTING):
+        try:
+            _start_jax(
+                timeouts,
+                coordinator_address=wire.format_address(host, jax_port),
+                coordinator_bind_address=wire.format_address(wire.interface_for(interface), jax_port),
+                num_processes=count,
+                process_id=rank,
+                local_device_ids=own_gpus,
+                cluster_detection_method="deactivate",
+            )
+        except RuntimeError as error:
+            raise HostError(Fault("transient", [rank], f"rank {rank} could not start JAX: {error}")) from error
         index = jax.process_index()
     indices = channel.exchange("process indices", index)
     channel.order = sorted(range(count), key=indices.__getitem__)
@@ -155,27 +185,24 @@ def _join_launcher(timeouts: Timeouts) -> None:
 
 def _start_jax(timeouts: Timeouts, **place: object) -> None:
     jax.distributed.initialize(
-        initialization_timeout=int(min(max(timeouts.startup, 30), _LONG_SECONDS)),
+        initialization_timeout=int(min(timeouts.startup + _LEAD_SECONDS, _LONG_SECONDS)),
         heartbeat_timeout_seconds=_LONG_SECONDS,
         shutdown_timeout_seconds=_LONG_SECONDS,
         **place,  # type: ignore[arg-type]
     )
 
 
-def _own_gpus() -> list[int] | None:
-    """This process's share of its machine's GPUs, or None to leave the choice to JAX."""
-    gpus = environment.gpu_count() if environment.may_have_accelerator() else 0
-    if not gpus or environment.LOCAL_COUNT not in os.environ or "JAX_LOCAL_DEVICE_IDS" in os.environ:
-        return None
-    processes = environment.whole_number(environment.LOCAL_COUNT)
-    share = gpus // processes
-    if not share:
-        raise ValueError(
-            f"{processes} processes cannot share {gpus} GPU(s). "
-            "Start at most one for each GPU, or set JAX_PLATFORMS=cpu."
-        )
-    first = environment.whole_number(environment.LOCAL_RANK) * share
-    return list(range(first, first + share))
+def _scheduled_gpus(job: environment.Job) -> list[int] | None:
+    local_rank = job.local_rank()
+    return None if local_rank is None else gpus.one_for(local_rank)
+
+
+def _launched_gpus(job: environment.Job, channel: Channel) -> list[int] | None:
+    """A launcher's ranks share the GPUs that they see alike. One that was given its own keeps them."""
+    local_rank = job.local_rank() if environment.LOCAL_COUNT in os.environ else None
+    ours = None if local_rank is None else [channel.rank - local_rank, *gpus.restrictions()]
+    sharers = [rank for rank, theirs in enumerate(channel.exchange("the GPUs", ours)) if theirs == ours]
+    return None if ours is None else gpus.equal_share(sharers.index(channel.rank), len(sharers))
 
 
 def _check_reachable(name: str, address: str) -> None:

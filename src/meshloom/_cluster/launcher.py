@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshloom._base.signals import caught_signals
-from meshloom._cluster import environment, faults, wire
+from meshloom._cluster import environment, faults, identity, wire
 from meshloom._cluster.cpu_settings import allocator_environment
 from meshloom._cluster.faults import Fault, Timeouts
 from meshloom._cluster.launcher_output import Relay
@@ -55,6 +55,10 @@ def launch(settings: Launch) -> int:
     """Run the job, and return the exit status."""
     settings.check()
     relay = Relay()
+    if settings.hosts > 1 and not os.environ.get(environment.SECRET):
+        relay.say(
+            f"any process that reaches {settings.coordinator} can join; to prevent that, set {environment.SECRET}"
+        )
     restarts = retries = 0
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     with caught_signals(number for number in _PASSED_ON if number != signal.SIGHUP or not under_nohup) as signals:
@@ -156,7 +160,8 @@ class _Group:
 
     def _wait(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self._running() and time.monotonic() < deadline:
+        # A rank that is stopped will not end by itself.
+        while any(not process.seconds_stopped() for process in self._running()) and time.monotonic() < deadline:
             self._attend()
 
     def _running(self) -> list[RankProcess]:
@@ -171,6 +176,8 @@ def _environment(settings: Launch, restarts: int, reports: Path) -> dict[str, st
         environment.COUNT: settings.hosts * settings.processes,
         environment.LOCAL_COUNT: settings.processes,
         environment.COORDINATOR: settings.coordinator or f"{wire.LOOPBACK}:{wire.free_port(wire.LOOPBACK)}",
+        # Launchers on several machines have no way to agree on a secret of their own.
+        environment.SECRET: identity.token() if settings.hosts == 1 else None,
         environment.RESTARTS: restarts,
         environment.REPORTS: reports,
         environment.STALL_TIMEOUT: settings.stall_timeout,

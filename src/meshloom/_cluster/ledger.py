@@ -1,16 +1,18 @@
 """Who waits for whom, and who is to blame. Bookkeeping only: no sockets, threads or clock."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from meshloom._cluster.faults import Fault, Timeouts, name_ranks
+from meshloom._cluster.watch import State, Status
 
 READ = "a read of a distributed value"
 """The topic before a read. A rank may be refused it and carry on."""
 
 # How long a state must last before it is taken for more than messages in flight.
 _SETTLE = 2.0
+_MOST_PLACES = 8
 _REMEDY = "If that is normal for this job, raise the stall timeout."
 
 
@@ -33,6 +35,7 @@ class Rank:
     compiling: bool = False
     silent: float = 0
     behind: float = 0
+    status: Status = field(default_factory=Status)
 
 
 @dataclass(frozen=True)
@@ -47,14 +50,17 @@ class Ledger:
         self.timeouts = timeouts
         self.ranks = [Rank() for _ in range(count)]
         self.left: list[int] = []
-        self._since_leaving = 0.0
+        self._since_leaving = self._starting = self._still = 0.0
         self._topics: dict[str, dict[int, deque[Call]]] = {}
 
     def hear(self, rank: int, step: int, compiling: bool) -> None:
         state = self.ranks[rank]
         if step != state.step:
-            state.behind = 0
+            state.behind = self._still = 0
         state.joined, state.step, state.compiling, state.silent = True, step, compiling, 0
+
+    def observe(self, rank: int, status: Status) -> None:
+        self.ranks[rank].status = status
 
     def enter(self, topic: str, call: Call) -> list[Call] | None:
         """If `call` completes an exchange, its calls by rank."""
@@ -65,6 +71,7 @@ class Ledger:
         calls = [queues[rank][0] for rank in range(len(self.ranks))]
         for done in calls:
             self.withdraw(topic, done.rank, done.ticket)
+        self._still = 0
         return calls
 
     def withdraw(self, topic: str, rank: int, ticket: int) -> None:
@@ -98,10 +105,12 @@ class Ledger:
         }
         return (
             self._silence(seconds)
+            or self._slow_start(seconds, blocked)
             or self._deadlock(blocked)
             or self._absence(seconds, set(blocked))
             or self._lag(seconds, set(blocked))
             or self._lingering(seconds)
+            or self._standstill(seconds, blocked)
         )
 
     def _silence(self, seconds: float) -> Verdict | None:
@@ -111,6 +120,21 @@ class Ledger:
                 if state.silent > (limit := self.timeouts.silence(state.compiling)):
                     return Verdict(silent(rank, limit))
         return None
+
+    def _slow_start(self, seconds: float, blocked: dict[int, tuple[str, Call]]) -> Verdict | None:
+        starting = [rank for rank, state in enumerate(self.ranks) if state.status.state == State.STARTING]
+        self._starting = self._starting + seconds if starting else 0
+        if self._starting <= self.timeouts.startup:
+            return None
+        # A rank that is frozen holds up the start of all the others.
+        if mute := [rank for rank, state in enumerate(self.ranks) if state.silent > _SETTLE + seconds]:
+            return Verdict(silent(mute[0], round(self.ranks[mute[0]].silent)))
+        message = (
+            f"JAX did not start within {self.timeouts.startup:g} s: "
+            f"{self._whereabouts(list(range(len(self.ranks))), blocked)}. "
+            "If that is normal for this job, raise the start-up timeout."
+        )
+        return Verdict(Fault("stalled", starting, message))
 
     def _deadlock(self, blocked: dict[int, tuple[str, Call]]) -> Verdict | None:
         if len(blocked) < len(self.ranks) or any(call.waited < _SETTLE for _, call in blocked.values()):
@@ -175,6 +199,35 @@ class Ledger:
         if self._since_leaving > limit:
             return self._stall(running, f"{name_ranks(self.left)} finished {limit:g} s ago")
         return None
+
+    def _standstill(self, seconds: float, blocked: dict[int, tuple[str, Call]]) -> Verdict | None:
+        """Find a job in which some rank waits for something, and no rank does anything."""
+        # Once all have left they may end unheard, except the one that keeps this ledger.
+        ranks = [rank for rank in range(len(self.ranks)) if rank not in self.left] or [0]
+        statuses = [self.ranks[rank].status for rank in ranks]
+        states = {self.ranks[rank].status.state for rank in ranks if rank not in blocked}
+        still = states - {State.FREE} and State.STARTING not in states and not any(s.moving for s in statuses)
+        self._still = self._still + seconds if still else 0
+        # The main thread of a rank may be blocked while another of its threads saves.
+        states |= {status.state for status in statuses} - {State.FREE}
+        if len(self.left) == len(self.ranks):
+            states.add(State.FREE)  # The others' exit handlers may be at work.
+        if not still or self._still <= (limit := max(map(self.timeouts.standstill, states))):
+            return None
+        message = f"no process has done any work for {limit:g} s: {self._whereabouts(ranks, blocked)}. {_REMEDY}"
+        return Verdict(Fault("stalled", ranks, message))
+
+    def _whereabouts(self, ranks: list[int], blocked: dict[int, tuple[str, Call]]) -> str:
+        places: dict[str, list[int]] = {}
+        for rank in ranks:
+            status = self.ranks[rank].status
+            doing = f"waiting at {blocked[rank][0]!r}" if rank in blocked else status.state
+            places.setdefault(f"{doing}{self._after(rank)}" + f" ({status.place})" * bool(status.place), []).append(
+                rank
+            )
+        # In a large job, the odd ones out say the most.
+        rarest = sorted(places, key=lambda place: len(places[place]))[:_MOST_PLACES]
+        return "; ".join(f"{name_ranks(places[p])} {'is' if len(places[p]) == 1 else 'are'} {p}" for p in rarest)
 
     def _stall(self, ranks: list[int], evidence: str) -> Verdict:
         message = f"{name_ranks(ranks)} stalled{self._after(ranks[0])}: {evidence}. {_REMEDY}"

@@ -11,22 +11,25 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from meshloom._cluster import environment, wire
-from meshloom._cluster.channel import Channel, activity
-from meshloom._cluster.faults import Timeouts
+from meshloom._cluster.channel import Channel
+from meshloom._cluster.faults import Timeouts, within
+from meshloom._cluster.identity import Identity, token
+from meshloom._cluster.watch import State, activity
 
 _COMPILE_EVENT = "/jax/core/compile/backend_compile_duration"
 
 
 def meet(timeouts: Timeouts) -> Channel:
-    channel = Channel(jax.process_index(), jax.process_count(), timeouts)
-    together = len(set(_gather(environment.machine()))) == 1
-    address = None
-    if channel.rank == 0:
-        host = wire.LOOPBACK if together else _own_address()
-        listener = wire.listen(host)
-        address = host, listener.getsockname()[1]
-        channel.host(listener)
-    host, port = _gather(address)[0]
+    with within(timeouts.startup, "to reach the other processes through its devices"):
+        machines, secrets = zip(*_gather([environment.machine(), token()]), strict=True)
+        channel = Channel(jax.process_index(), jax.process_count(), timeouts, Identity(secrets[0]))
+        address = None
+        if channel.rank == 0:
+            host = wire.LOOPBACK if len(set(machines)) == 1 else _own_address()
+            listener = wire.listen(host)
+            address = host, listener.getsockname()[1]
+            channel.host(listener)
+        host, port = _gather(address)[0]
     if channel.rank != 0:
         channel.join(host, port)
     channel.exchange("start-up")
@@ -38,11 +41,11 @@ def excuse_compilations() -> None:
 
     def begin(event: str, *_: Any, **__: Any) -> None:
         if event == _COMPILE_EVENT:
-            activity.compilations.add(threading.get_ident())
+            activity.marks[threading.get_ident()] = State.COMPILING
 
     def end(event: str, *_: Any, **__: Any) -> None:
         if event == _COMPILE_EVENT:
-            activity.compilations.discard(threading.get_ident())
+            activity.marks.pop(threading.get_ident(), None)
 
     jax.monitoring.register_scalar_listener(begin)
     jax.monitoring.register_event_duration_secs_listener(end)

@@ -19,6 +19,7 @@ _UNACKNOWLEDGED_MS = 10_000
 # How long a name may take to appear, or a port to come free, before that counts as a mistake.
 _PATIENCE = 3.0
 _RETRY_PAUSE = 0.05
+_LONGEST_GREETING = 4096
 
 
 def encode(message: Message) -> bytes:
@@ -40,7 +41,9 @@ class Line:
         if hasattr(socket, "TCP_USER_TIMEOUT"):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_MS)
         self.socket = connection
-        self.unfinished = bytearray()
+        self.trusted = False
+        """Whether the other end has shown that it is of this job. Until then it may send only a greeting."""
+        self._unfinished = bytearray()
         self._sending = threading.Lock()
 
     def send(self, data: bytes) -> None:
@@ -55,12 +58,14 @@ class Line:
         """Wait for data, and return the messages that it completes. None means that the line is dead."""
         try:
             data = self.socket.recv(1 << 16)
-            self.unfinished += data
+            self._unfinished += data
+            if not self.trusted and len(self._unfinished.partition(b"\n")[0]) > _LONGEST_GREETING:
+                return None
             if b"\n" not in data:
                 return [] if data else None
-            *lines, self.unfinished = self.unfinished.split(b"\n")
+            *lines, self._unfinished = self._unfinished.split(b"\n")
             messages = [json.loads(line) for line in lines]
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             return None
         return messages if all(isinstance(message, dict) for message in messages) else None
 
