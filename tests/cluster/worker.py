@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -115,7 +116,10 @@ def make_mistakes(folder):
     show("loss", [0, float(loop.step(batch_at(0)))])
     if rank == 0:
         attempt("read", lambda: loop.state)
-    show("loss", [1, float(loop.step(batch_at(1)))])
+    with loop.profile(os.path.join(folder, "traces")):
+        show("loss", [1, float(loop.step(batch_at(1)))])
+    multihost_utils.sync_global_devices("traced")
+    show("traces", sorted(path.relative_to(folder).parts[1] for path in Path(folder).rglob("perfetto_trace.json.gz")))
 
     def slow_to_trace(state, batch):
         time.sleep(rank * (SHORT_TIMEOUT + 2))

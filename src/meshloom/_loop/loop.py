@@ -174,7 +174,12 @@ class Loop(TreeHolder):
 
     @contextmanager
     def profile(self, folder: str | os.PathLike[str]) -> Iterator[None]:
-        """Write a JAX profiler trace of the steps run inside the block, for TensorBoard or Perfetto."""
+        """Write a JAX profiler trace of the steps run inside the block, for TensorBoard or Perfetto.
+
+        Each of several processes writes in a subfolder of its own, such as `process-0`.
+        """
+        if jax.process_count() > 1:
+            folder = os.path.join(folder, f"process-{jax.process_index()}")
         self._wait()
         with jax.profiler.trace(os.fspath(folder), create_perfetto_trace=True):
             yield
