@@ -87,7 +87,7 @@ def test_the_command_reports_a_refusal_quietly_with_no_network(tmp_path):
     assert plain["excess_bytes"] == pytest.approx(4.25 * 2**30, rel=0.1)
 
 
-def test_the_metadata_query_is_off_before_libtpu_loads(monkeypatch):
+def test_the_metadata_query_is_off_only_while_libtpu_loads(monkeypatch):
     seen = []
 
     def describe(*args, **options):
@@ -99,6 +99,15 @@ def test_the_metadata_query_is_off_before_libtpu_loads(monkeypatch):
     with pytest.raises(ValueError, match="does not take 'v5e:2x4': no such slice"):
         find_target("v5e:2x4")
     assert seen == ["1"]
+    assert "TPU_SKIP_MDS_QUERY" not in os.environ, "a TPU VM would not find its other hosts"
+
+
+@pytest.mark.parametrize("name", ["v5e:2x2", "v3:2x2"])
+def test_a_second_slice_takes_nothing_from_the_chips_of_the_first(monkeypatch, name):
+    one = find_target(name)
+    monkeypatch.setattr(jax, "devices", lambda: topologies.get_topology_desc(name, "tpu", num_slices=2).devices)
+    two = find_target("local")
+    assert (len(two.devices), two.chip) == (2 * len(one.devices), one.chip)
 
 
 @pytest.mark.parametrize(

@@ -73,7 +73,6 @@ def find_target(name: str) -> Target:
 def _compile_only_devices(name: str, generation: str, topology: Topology) -> list[Any]:
     if importlib.util.find_spec("libtpu") is None:
         raise ImportError(f"Planning for {name} needs the TPU compiler: pip install 'jax[tpu]'")
-    os.environ["TPU_SKIP_MDS_QUERY"] = "1"
     # JAX runs the two cores of a v4 chip as one device, but the compiler has to be told so.
     options: dict[str, Any] = {"chip_config_name": "megacore"} if generation == "v4" else {}
     if topology.num_tasks == 1:
@@ -87,10 +86,12 @@ def _compile_only_devices(name: str, generation: str, topology: Topology) -> lis
 
 @contextmanager
 def _loading_libtpu() -> Iterator[None]:
-    """Hide its complaints that this is no TPU host. A plan opens no chip, so it needs no lock on them."""
-    shared = "ALLOW_MULTIPLE_LIBTPU_LOAD"
-    was_set = shared in os.environ
-    os.environ.setdefault(shared, "1")
+    """Hide its complaints that this is no TPU host. A plan opens no chip, so it needs no lock and no metadata.
+
+    The variables must not outlast this: with the second, JAX would not find the other hosts of a TPU VM.
+    """
+    added = [name for name in ("ALLOW_MULTIPLE_LIBTPU_LOAD", "TPU_SKIP_MDS_QUERY") if name not in os.environ]
+    os.environ.update(dict.fromkeys(added, "1"))
     sys.stderr.flush()
     stderr = os.dup(2)
     try:
@@ -100,8 +101,8 @@ def _loading_libtpu() -> Iterator[None]:
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
-        if not was_set:
-            del os.environ[shared]
+        for name in added:
+            del os.environ[name]
 
 
 def _chip(devices: Sequence[Any]) -> Chip:
@@ -112,7 +113,8 @@ def _chip(devices: Sequence[Any]) -> Chip:
     if chip is None:
         memory = jax.local_devices()[0].memory_stats()["bytes_limit"]
         return Chip(memory, 200e12, 2e12, 100e9, 2e-6, _ASSUMED.format("accelerator"))
-    cores = len(devices) // len({tuple(device.coords) for device in devices})
+    # Each slice counts its coordinates from 0.
+    cores = len(devices) // len({(getattr(device, "slice_index", 0), *device.coords) for device in devices})
     return replace(
         chip,
         memory_bytes=chip.memory_bytes // cores,
