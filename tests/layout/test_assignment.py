@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import json
 import subprocess
 import sys
@@ -90,6 +91,19 @@ def test_blocks_are_found_off_the_grid_when_devices_are_missing():
     topology = Topology([3, 3, 1, 1], np.indices([3, 3, 1, 1]).reshape(4, -1).T[None, 1:])
     cores = assign_devices(topology, computation_shape=[2, 2, 1, 1]).core_assignment[0]
     assert np.ptp(cores, axis=0).tolist() == [1, 1, 0, 0]
+
+
+def test_replicas_round_a_missing_host_are_as_close_as_tensorflows():
+    host = np.indices([2, 2, 1, 2]).reshape(4, -1).T
+    topology = Topology([4, 4, 1, 2], [host + np.array([x, y, 0, 0]) for x, y in [(0, 0), (0, 2), (2, 2)]])
+    assignment = assign_devices(topology, computation_shape=[4, 2, 1, 1], num_replicas=3)
+    check_look_ups(assignment)
+    cores = assignment.core_assignment
+    assert total_hops(cores) <= 82
+    for pair in itertools.combinations(range(24), 2):
+        swapped = cores.reshape(24, 4).copy()
+        swapped[list(pair)] = swapped[list(pair[::-1])]
+        assert total_hops(swapped.reshape(cores.shape)) >= total_hops(cores)
 
 
 def test_wraparound_links_are_used():

@@ -9,6 +9,7 @@ import numpy as np
 from meshloom._topology.rings import Sites, shortest_ring
 
 UNIT = (1, 1, 1, 1)
+_MOST_TO_SWAP = 256
 
 
 def block_origins(sites: Sites, shape: Sequence[int], stride: Sequence[int], wanted: int) -> np.ndarray:
@@ -47,7 +48,7 @@ def place_stretches(sites: Sites, cores: int, replicas: int) -> np.ndarray:
     """Where no blocks fit: successive stretches of one ring through the devices, each closed on itself."""
     stretches = shortest_ring(sites, sites.points, cores * replicas).reshape(replicas, cores, 4)
     if cores <= 3:
-        return stretches
+        return _swapped(sites, stretches)
     closed = stretches.copy()
     rings: dict[bytes, np.ndarray] = {}  # Most stretches repeat the shape of an earlier one.
     for replica, stretch in enumerate(stretches):
@@ -55,7 +56,7 @@ def place_stretches(sites: Sites, cores: int, replicas: int) -> np.ndarray:
         if key not in rings:
             rings[key] = shortest_ring(sites, stretch, cores) - stretch[0]
         closed[replica] = stretch[0] + rings[key]
-    return _shortest(sites, (closed, stretches))
+    return _shortest(sites, (_swapped(sites, closed), _swapped(sites, stretches)))
 
 
 def place_cores(sites: Sites, cores: int, replicas: int) -> np.ndarray:
@@ -91,6 +92,27 @@ def hop_counts(sites: Sites, assignment: np.ndarray) -> dict[str, int]:
         "within_replicas": int(within.sum()),
         "longest": int(max(between.max(), within.max())),
     }
+
+
+def _swapped(sites: Sites, assignment: np.ndarray) -> np.ndarray:
+    """Exchange pairs of devices for as long as that saves hops. Stretches ignore the rings between replicas."""
+    points = assignment.reshape(-1, 4).copy()
+    if len(points) > _MOST_TO_SWAP:
+        return assignment
+    places = np.arange(len(points)).reshape(assignment.shape[:2])
+    links = np.zeros((len(points),) * 2)
+    for axis in (0, 1):
+        links[places, np.roll(places, 1, axis)] += places.shape[axis] > 1
+    links += links.T
+    while True:
+        gaps = sites.distance(points[:, None], points)
+        # How many more hops the place of a row would have with the device of a column.
+        extra = links @ gaps - (links * gaps).sum(axis=1, keepdims=True)
+        change = extra + extra.T + 2 * links * gaps
+        pair = list(np.unravel_index(change.argmin(), change.shape))
+        if change.min() >= 0:
+            return points.reshape(assignment.shape)
+        points[pair] = points[pair[::-1]]
 
 
 def _shortest(sites: Sites, assignments: Iterable[np.ndarray]) -> np.ndarray:
