@@ -1,8 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# `make test SELECT=` also runs the tests that download models.
-SELECT ?= not download
+# `make test SELECT=` also runs the tests that download models or need Open MPI.
+SELECT ?= not download and not mpi
 
 .PHONY: demo test lint
 

@@ -5,6 +5,8 @@ import shutil
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -158,6 +160,10 @@ def test_a_lone_reader_gets_an_error_and_training_can_go_on(mistakes, one_device
     check(mistakes, one_device, range(2), copies=0)
 
 
+def test_each_process_writes_its_own_trace_in_a_shared_folder(mistakes):
+    assert records(mistakes, "traces") == [["process-0", "process-1"]] * 2
+
+
 def test_a_long_compilation_is_no_stall(mistakes, one_device):
     np.testing.assert_allclose(records(mistakes, "slow"), [one_device[0][0]] * 2, rtol=1e-5)
 
@@ -215,3 +221,22 @@ def test_a_host_name_that_does_not_resolve_gets_a_plain_last_line():
     (result,) = run_all([[*UNSHARE, "sh", "-c", script, "offline", *LAUNCH, "-n", 2, "--", *command]])
     assert result.returncode == 1
     assert "host name, 'nowhere.invalid', does not resolve" in result.stderr.splitlines()[-1]
+
+
+@needs_namespaces
+@pytest.mark.mpi
+@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+@pytest.mark.parametrize("options", [[], ["-x", "JAX_COORDINATOR_ADDRESS=127.0.0.1:7070"]], ids=["found", "address"])
+def test_two_ranks_of_open_mpi_equal_one_device(one_device, tmp_path, options):
+    if not options and find_spec("mpi4py") is None:
+        pytest.skip("needs mpi4py")
+    mpirun = Path(shutil.which("mpirun")).resolve()
+    job = [mpirun.with_name("mpirun"), "--allow-run-as-root", "--oversubscribe", "-n", 2, *options]
+    job += ["sh", "-c", 'exec "$@" >"$0/$OMPI_COMM_WORLD_RANK"', tmp_path, *WORKER]
+    offline = [*UNSHARE, "sh", "-c", 'ip link set lo up; hostname localhost; exec "$@"', "offline"]
+    library = mpirun.parents[1] / "lib" / "libmpi.so"
+    (result,) = run_all([[*offline, *job]], [{"MPI4PY_LIBMPI": library} if library.exists() else {}])
+    assert result.returncode == 0, result.stderr
+    output = "".join(file.read_text() for file in tmp_path.iterdir())
+    assert records(output, "devices") == [[2, 2]] * 2
+    check(output, one_device, range(8), copies=2)
