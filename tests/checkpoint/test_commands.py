@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 
 import jax
@@ -6,6 +7,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from checkpoint_helpers import DATA, assert_same, chunks, command, flip, noise
+from commands import run_main
+from safetensors import deserialize
 from safetensors.numpy import load_file, save_file
 
 import meshloom as ml
@@ -181,3 +184,45 @@ def test_transformers_computes_the_same_logits_from_an_export(exported):
     ids = np.array([[3, 1, 4, 1, 5, 9, 2, 6]])
     logits = theirs(torch.tensor(ids)).logits.detach().numpy()
     np.testing.assert_allclose(logits, jax.jit(model.logits)(params, ids), atol=1e-4)
+
+
+def test_every_8_bit_float_converts_both_ways_bit_for_bit(tmp_path):
+    codes = {
+        "F8_E4M3": "e4m3fn",
+        "F8_E4M3FNUZ": "e4m3fnuz",
+        "F8_E5M2": "e5m2",
+        "F8_E5M2FNUZ": "e5m2fnuz",
+        "F8_E8M0": "e8m0fnu",
+    }
+    bits = np.random.default_rng(0).permuted(np.tile(np.arange(256, dtype=np.uint8), (5, 1)), axis=1)
+    floats = {code: row.reshape(8, 32).view(f"float8_{codes[code]}") for code, row in zip(codes, bits, strict=True)}
+    tree = floats | {"w": noise(3)} | {"scalar": floats["F8_E5M2"][0, 0, ...], "none": floats["F8_E8M0"][:0]}
+    ml.save(tmp_path / "saved", tree)
+    command("convert", tmp_path / "saved", tmp_path / "w.safetensors")
+    written = dict(deserialize((tmp_path / "w.safetensors").read_bytes()))
+    assert all((written[code]["dtype"], written[code]["data"]) == (code, floats[code].tobytes()) for code in codes)
+    command("convert", tmp_path / "w.safetensors", tmp_path / "back")
+    assert_same(ml.restore(tmp_path / "back"), tree)
+    assert command("diff", tmp_path / "saved", tmp_path / "w.safetensors", "--json")["equal"]
+
+
+def test_escape_codes_in_a_file_do_not_reach_the_terminal(tmp_path, monkeypatch, capsys):
+    key = "a\x1b[2J\x9b\r\u202eé"
+    ml.save(tmp_path / "odd", {key: 1})
+    ml.save(tmp_path / "plain", {"b": 1})
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text(json.dumps({"weight_map": {"w": f"{key}.safetensors"}}))
+    for words in (["ls", tmp_path / "odd"], ["diff", tmp_path / "odd", tmp_path / "plain"], ["diff", index, index]):
+        result = run_main(monkeypatch, capsys, "checkpoint", *words)
+        assert r"a\x1b[2J\x9b\r\u202eé" in result.output + result.errors
+        assert (result.output + result.errors).replace("\n", "").isprintable()
+    assert command("ls", tmp_path / "odd", "--json")["arrays"][0]["path"] == key
+
+
+def test_a_huge_or_deeply_nested_index_is_refused(tmp_path):
+    index = tmp_path / "model.safetensors.index.json"
+    index.write_text("[" * 100_000)
+    for size, message in ((100_000, "no readable weight_map"), (20 << 30, "over the limit")):
+        os.truncate(index, size)
+        with pytest.raises(ml.CheckpointError, match=message):
+            command("convert", index, tmp_path / "saved")

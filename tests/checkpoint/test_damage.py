@@ -1,3 +1,4 @@
+import os
 import random
 from collections import Counter
 
@@ -129,3 +130,24 @@ def test_another_programs_manifest_is_not_overwritten(tmp_path):
     with pytest.raises(ml.CheckpointError, match="something else wrote"):
         ml.save(tmp_path, [1])
     assert (tmp_path / "manifest.json").read_text() == '{"name": "site"}'
+
+
+@pytest.mark.parametrize(
+    ("file", "message"), [("manifest.json", "limit of 256"), ("c.0.0", "longer"), ("zarr.json", "limit")]
+)
+def test_a_file_of_20_gb_is_refused_unread(saved, file, message):
+    os.truncate(next(saved.rglob(file)), 20 << 30)  # Sparse, so it takes no room.
+    (problem,) = find_problems(Folder(saved))
+    assert message in problem
+    if file != "zarr.json":
+        with pytest.raises(ml.CheckpointError, match=message):
+            ml.restore(saved)
+    ml.save(saved, {"n": 1})
+    assert ml.restore(saved)["n"] == 1
+
+
+def test_a_manifest_that_could_not_be_read_is_not_written(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshloom._checkpoint.write.MOST_FILE_BYTES", 1000)
+    with pytest.raises(ml.CheckpointError, match=r"over the limit.*`extra`"), ml.CheckpointManager(tmp_path) as manager:
+        manager.save(1, {"n": 1}, extra="x" * 1000)
+    assert not list(tmp_path.rglob("manifest.json"))

@@ -1,9 +1,11 @@
 import gc
 import resource
 import shutil
+import signal
 import threading
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 from checkpoint_helpers import assert_same, chunks, edit_manifest, flip, noise, split
 
 import meshloom as ml
+from meshloom._base.signals import caught_signals
 from meshloom._checkpoint.arrays import StoredArray
 
 
@@ -153,7 +156,7 @@ def test_a_failure_that_nobody_waits_for_is_printed(tmp_path, capsys):
     manager = ml.CheckpointManager(tmp_path)
     with full_disk() as large:
         manager.save(2, large)
-        manager._writer.join()
+        manager._thread.join()
     del manager
     gc.collect()
     assert "saving step 2 failed" in capsys.readouterr().err
@@ -192,3 +195,82 @@ def test_a_run_and_a_single_checkpoint_do_not_share_a_folder(tmp_path):
             with pytest.raises(ml.CheckpointError, match=message):
                 call()
         assert_same(ml.restore(tmp_path / folder), state(1))
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        "10/_CHECKPOINT_METADATA",
+        "checkpoints/my_model_10/default/_METADATA",
+        "step-00000010/_CHECKPOINT_METADATA",
+        "_CHECKPOINT_METADATA",
+        "checkpoint_10",
+        "ckpt-3.data-00000-of-00001",
+        "step-500/__0_0.distcp",
+        "checkpoint-500/model.safetensors",
+        "epoch=3-step=90.ckpt",
+        "last.pt",
+    ],
+)
+@pytest.mark.filterwarnings("ignore:skipping the checkpoint")
+def test_the_run_of_another_library_is_not_taken_for_a_new_one(tmp_path, file):
+    (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / file).touch()
+    manager = ml.CheckpointManager(tmp_path)
+    for call in (manager.latest, partial(manager.restore, state(0))):
+        with pytest.raises(ml.CheckpointError, match=f"'{file}' looks like one from"):
+            call()
+    save_steps(tmp_path, 11)
+    assert manager.restore(state(0)).step == 11 and (tmp_path / file).exists()
+
+
+def test_logs_data_and_starting_weights_leave_a_run_new(tmp_path):
+    for file in ("model.py", "2024/log.txt", "data/part-1.npz", "shard-1.bin", "init.pt", "pretrained/_METADATA"):
+        (tmp_path / file).parent.mkdir(exist_ok=True)
+        (tmp_path / file).touch()
+    assert ml.CheckpointManager(tmp_path).restore(state(0)) is None
+
+
+def test_a_url_never_becomes_a_local_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for path, message in (
+        (Path("hdfs://host/run"), "not a local folder"),
+        (Path("s3://b/run").resolve(), "as a string"),
+    ):
+        with pytest.raises(ml.CheckpointError, match=message):
+            ml.CheckpointManager(path)
+    assert not list(tmp_path.iterdir())
+    ml.save(Path(f"file://{tmp_path}/local"), state(1))
+    shutil.copytree(tmp_path / "local", "gs:/bucket/run")
+    with pytest.raises(ml.CheckpointError, match="may mean gs://bucket/run, or the local folder"):
+        ml.CheckpointManager(Path("gs://bucket/run"))
+    assert_same(ml.restore(tmp_path / "gs:/bucket/run"), state(1))
+
+
+@pytest.fixture
+def heard():
+    """The signals that reach the program's own handler."""
+    with caught_signals([signal.SIGTERM]) as signals:
+        yield signals
+
+
+def test_a_signal_becomes_a_request_to_stop_inside_the_block(tmp_path, heard):
+    with ml.CheckpointManager(tmp_path) as manager:
+        assert manager.stop_requested() is None
+        signal.raise_signal(signal.SIGTERM)
+        assert manager.stop_requested() is manager.stop_requested() is signal.SIGTERM
+    assert not heard
+    signal.raise_signal(signal.SIGTERM)
+    assert heard == [signal.SIGTERM]
+    with pytest.raises(ml.CheckpointError, match="inside one"):
+        manager.stop_requested()
+
+
+def test_a_signal_that_nobody_asks_about_is_not_lost(tmp_path, heard):
+    with ml.CheckpointManager(tmp_path) as manager:
+        signal.raise_signal(signal.SIGTERM)
+        assert len(heard) == 1 and manager.stop_requested() is None
+        manager.save(1, state(1))
+        signal.raise_signal(signal.SIGTERM)
+        assert len(heard) == 1
+    assert len(heard) == 2 and manager.latest().step == 1

@@ -1,4 +1,5 @@
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -41,3 +42,10 @@ def test_a_save_that_the_processes_disagree_on_fails_on_both(job):
         assert "cannot save 'w'" in report["one bad leaf"]
         assert "same folder" in report["other folders"]
     assert [file.parent.parent.name for file in folder.rglob("manifest.json")] == ["run", "run"]
+
+
+def test_a_signal_to_one_process_has_both_save_at_one_step(job):
+    folder, reports = job
+    assert [report["stopped"] for report in reports] == [[signal.SIGTERM, 3]] * 2
+    saved = ml.CheckpointManager(folder.with_name("preempted")).restore()
+    assert (saved.step, saved.state["rows"].tolist()) == (3, [3, 4, 5, 6, 7, 8, 9])

@@ -12,7 +12,7 @@ import pytest
 from checkpoint_helpers import assert_same, command, noise, split
 
 import meshloom as ml
-from meshloom._checkpoint import manifest
+from meshloom._checkpoint import claim, manifest
 from meshloom._checkpoint.store import Folder
 
 pytestmark = [pytest.mark.processes, pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS")]
@@ -91,6 +91,18 @@ def test_save_overwrite_and_restore_on_another_mesh(url):
     assert command("verify", url, "--json")["ok"]
     with pytest.raises(ml.CheckpointError, match="no checkpoint at"):
         ml.restore(url + "-absent")
+
+
+def test_a_second_job_is_refused(url, monkeypatch):
+    monkeypatch.setattr(claim, "_BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(claim, "_LAPSE_SECONDS", 240)
+    other = claim.Claim(Folder(url))
+    with ml.CheckpointManager(url) as manager:
+        with pytest.raises(ml.CheckpointError, match="another job is writing to s3://"):
+            manager.save(1, {"n": 1})
+        other.release()
+        manager.save(2, {"n": 2})
+    assert {file.partition("/")[0] for file in Folder(url).files("")} == {"step-00000002"}
 
 
 def test_a_run_is_pruned_and_falls_back(url):

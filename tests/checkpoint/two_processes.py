@@ -1,6 +1,7 @@
 """One of two processes that save and restore together. Writes what happened to FOLDER/RANK.json."""
 
 import json
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -65,4 +66,13 @@ report["after falling back"] = local_sum(target)
 report["other trees"] = failure(ml.save, folder / "bad", {"w": np.zeros(2 + rank)})
 report["one bad leaf"] = failure(ml.save, folder / "bad", {"w": "text" if rank else 1})
 report["other folders"] = failure(ml.save, folder / f"own-{rank}", state(1))
+
+with ml.CheckpointManager(folder.with_name("preempted")) as manager:
+    step = 0
+    while step < 9 and not (stop := manager.stop_requested()):
+        step += 1
+        if (rank, step) == (1, 3):
+            signal.raise_signal(signal.SIGTERM)
+    manager.save(step, state(step))
+report["stopped"] = [stop, step]
 (folder / f"{rank}.json").write_text(json.dumps(report))

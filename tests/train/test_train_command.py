@@ -152,6 +152,19 @@ def test_ctrl_c_saves_and_the_same_command_resumes_to_the_same_bits(train, unbro
     np.testing.assert_equal(*(ml.restore(checkpoints(out)[-1]) for out in (tmp_path, unbroken)))
 
 
+def test_a_run_that_has_lost_its_folder_logs_no_more(train, tmp_path, monkeypatch):
+    batch = Trainer.batch
+
+    def taken_over(trainer, step):
+        (tmp_path / "checkpoints" / ".writer").write_text('{"id": "another"}')
+        return batch(trainer, step)
+
+    monkeypatch.setattr("meshloom._checkpoint.claim._BEAT_SECONDS", 1000)
+    monkeypatch.setattr(Trainer, "batch", taken_over)
+    assert_refused(train(tmp_path), "another job has taken over")
+    assert metrics(tmp_path) == []
+
+
 def test_a_killed_run_resumes_on_another_mesh_with_each_step_once(train, unbroken, copied):
     for checkpoint in checkpoints(copied)[1:]:
         shutil.rmtree(checkpoint)

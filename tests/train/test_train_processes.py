@@ -24,7 +24,7 @@ def logged(out):
 
 
 @pytest.mark.processes
-def test_a_signal_to_one_process_stops_both_at_one_step_and_one_process_resumes(tmp_path):
+def test_a_second_command_is_refused_a_signal_to_one_process_stops_both_and_one_process_resumes(tmp_path):
     out = tmp_path / "run"
     (tmp_path / "home").touch()  # A home in which nothing can be made.
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "home")}
@@ -38,6 +38,7 @@ def test_a_signal_to_one_process_stops_both_at_one_step_and_one_process_resumes(
             while not logged(out) and launcher.poll() is None and time.monotonic() < deadline:
                 time.sleep(0.05)
             assert logged(out), launcher.poll() is not None and launcher.stdout.read()
+            second = subprocess.run(train, env=environment, capture_output=True, text=True, timeout=300)
             os.kill(int((tmp_path / "pid-1").read_text()), signal.SIGTERM)
             output = launcher.communicate(timeout=300)[0]
         finally:
@@ -45,6 +46,7 @@ def test_a_signal_to_one_process_stops_both_at_one_step_and_one_process_resumes(
     step = len(logged(out))
     assert output.count("Training ") == output.count(f"Stopped by SIGTERM after step {step};") == 1, output
     assert "Traceback" not in output
+    assert second.returncode == 1 and second.stderr.startswith("error: another job is writing to"), second.stderr
 
     environment["XDG_CACHE_HOME"] = str(tmp_path / "cache")
     environment["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,7 @@ Destination = tuple[grid.Box, np.ndarray]
 """A part of the array, and the memory whose leading corner receives it."""
 
 _DIRECT_BYTES = 1 << 18
+_CRC_BYTES = 4
 
 
 class StoredArray:
@@ -45,7 +47,7 @@ class StoredArray:
         self.folder.write(self._metadata_file, json.dumps(self._metadata()).encode())
 
     def check_metadata(self) -> None:
-        data = self.folder.read(self._metadata_file)
+        data = self.folder.read_small(self._metadata_file)
         try:
             intact = json.loads(data or b"") == self._metadata()
         except (ValueError, RecursionError):
@@ -65,6 +67,10 @@ class StoredArray:
 
     def read_chunk(self, position: grid.Position) -> np.ndarray:
         file = self.entry.chunk_file(position)
+        # The whole file would be read into memory. In a store, to ask would double the requests.
+        with suppress(OSError):
+            if not self.folder.remote and os.path.getsize(f"{self.folder}/{file}") > self._chunk_bytes + _CRC_BYTES:
+                raise self._damaged(file, "is longer than the manifest says")
         with explained(f"cannot read array {self.entry.paths[0]!r} from {self.folder}/{file}", reading=True):
             bits = self._zarr[self.entry.box(position)].read().result()
         if not self._matches(position, bits):
@@ -76,11 +82,7 @@ class StoredArray:
         size = self._chunk_bytes
         if self.entry.digests and size > 2 * grid.CHUNK_BYTES:
             file = self.entry.chunk_file((0,) * len(self.entry.shape))
-            try:
-                last_byte = self.folder.read(file, slice(size - 1, size))
-            except DamagedError:
-                last_byte = None
-            if not last_byte:
+            if not self.folder.is_longer(file, size - 1):
                 raise self._damaged(file, f"lacks the {size} bytes that the manifest claims")
 
     def fill(self, destinations: Sequence[Destination]) -> Iterator[Task]:

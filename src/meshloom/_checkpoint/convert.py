@@ -43,7 +43,11 @@ class Opened:
 def open_any(location: str) -> Opened:
     """A Meshloom checkpoint or run, safetensors, or a TensorFlow checkpoint."""
     path = Path(location).expanduser()
-    if "://" not in location and not any((path / name).exists() for name in (manifest.NAME, "checkpoints")):
+    if (
+        "://" not in location
+        and not is_remote(location)
+        and not any((path / name).exists() for name in (manifest.NAME, "checkpoints"))
+    ):
         if found := safetensors_files.find(path):
             return Opened("safetensors", str(found), safetensors_files.read(found))
         if found := tensorflow_files.find(path):
@@ -85,7 +89,7 @@ def convert(
         tensors = _under(tensors, prefix.rstrip("/") + "/")
     if to == "meshloom":
         folder = Folder(destination)
-        if folder.read(manifest.NAME) is not None:
+        if folder.has(manifest.NAME):
             raise _occupied(folder)
         write_checkpoint(folder, tensors, narrow=narrow)
     else:

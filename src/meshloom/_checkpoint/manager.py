@@ -1,10 +1,12 @@
 """The checkpoints of one run: saved in the background, pruned, and resumed from."""
 
 import json
+import signal
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -15,12 +17,15 @@ import numpy as np
 from meshloom._base.counts import checked_count
 from meshloom._checkpoint import manifest, read, runs
 from meshloom._checkpoint.errors import CheckpointError, DamagedError, bulleted
+from meshloom._checkpoint.foreign import refuse_foreign
 from meshloom._checkpoint.holders import TreeHolder
 from meshloom._checkpoint.manifest import Manifest
 from meshloom._checkpoint.parallel import alone, together
 from meshloom._checkpoint.sources import Source, collect, wants_narrowing
+from meshloom._checkpoint.stopping import StopRequests
 from meshloom._checkpoint.store import Folder, Location
 from meshloom._checkpoint.write import Save
+from meshloom._checkpoint.writer import Writer, open_writer
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,8 @@ class Saved:
 class CheckpointManager:
     """Saves a run's steps under `folder`, and keeps the last `keep` of them (all, for None).
 
-    `dtype` is as for `save`. Every process must call `save`, `restore` and `wait`, in the same order.
+    `dtype` is as for `save`. Every process must call `save`, `restore`, `wait` and `stop_requested`, in the same
+    order. From its first save until its `with` block ends, or it is dropped, no other job may save to the folder.
     """
 
     def __init__(self, folder: Location, *, keep: int | None = 3, dtype: Any = None) -> None:
@@ -49,9 +55,15 @@ class CheckpointManager:
         self._keep = keep
         self._dtype = dtype
         self._damaged: set[str] = set()
-        self._writer: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
+        self._writer: Writer | None = None
+        """On the first process, once it has saved."""
+        self._claims = ExitStack()
+        self._stops = StopRequests()
+        self._entered = False
         self._failures: list[Exception] = []
         weakref.finalize(self, _report, self._failures)
+        weakref.finalize(self, self._claims.close)
 
     def save(self, step: int, loop_or_tree: Any, *, position: Any = None, extra: Any = None) -> None:
         """Copy the state to the host and return, leaving a thread to write it.
@@ -63,20 +75,20 @@ class CheckpointManager:
         step = checked_count("step", step, least=0, error=CheckpointError)
         header = Manifest([], step, _as_json("position", position), _as_json("extra", extra))
         folder = runs.step_folder(self._run, step)
-        save = Save(folder, partial(self._sources, loop_or_tree), header)
+        save = Save(folder, partial(self._begin, step, loop_or_tree), header)
         save.snapshot()
         self._damaged.discard(str(folder))
-        prune = partial(runs.prune, self._run, step, self._keep, self._damaged)
-        self._writer = threading.Thread(
-            target=_finish, args=(save, step, prune, self._failures), name="meshloom-checkpoint"
-        )
-        self._writer.start()
+        # The thread has its own share of the claim, since it may outlive the manager.
+        writer = self._writer and self._writer.share()
+        arguments = save, step, writer, self._keep, self._damaged, self._failures
+        self._thread = threading.Thread(target=_finish, args=arguments, name="meshloom-checkpoint")
+        self._thread.start()
 
     def wait(self) -> None:
         """Return once every save so far is committed, or raise what stopped it."""
-        if self._writer is not None:
-            self._writer.join()
-            self._writer = None
+        if self._thread is not None:
+            self._thread.join()
+            self._thread = None
         if self._failures:
             raise self._failures.pop()
 
@@ -88,7 +100,7 @@ class CheckpointManager:
         """Restore the newest whole checkpoint, with a warning for each newer one that is not.
 
         A loop is filled. For a tree or None, the result's `state` is what `ml.restore` gives. Returns None
-        if no save was ever committed, and raises if some were and all are damaged.
+        if no save was ever committed. Raises if all are damaged, or the folder holds another library's.
         """
 
         def fill(saved: Saved) -> Saved:
@@ -105,16 +117,44 @@ class CheckpointManager:
 
         return self._newest(together, fill)
 
+    def stop_requested(self) -> signal.Signals | None:
+        """The signal, SIGTERM or SIGINT, that any process has had, or None. Every process gets the same answer.
+
+        From the first call until the `with` block ends, those signals only change this answer, so that a job can
+        save before it is preempted. Another Ctrl-C, a second or more later, interrupts as usual.
+
+        Example:
+            with ml.CheckpointManager("run") as manager:
+                while step < steps and not manager.stop_requested():
+                    loop.step(batch(step))
+                    step += 1
+                manager.save(step, loop)
+        """
+        if not self._entered:
+            raise CheckpointError(
+                "stop_requested catches signals until the manager's `with` block ends, so call it inside one: "
+                "`with ml.CheckpointManager(folder) as manager:`"
+            )
+        return self._stops.stop_requested()
+
     def __enter__(self) -> Self:
+        self._entered = True
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.wait()
+        with self._stops, self._claims:
+            self._entered, self._writer = False, None
+            self.wait()
 
-    def _sources(self, loop_or_tree: Any) -> list[Source]:
+    def _begin(self, step: int, loop_or_tree: Any) -> list[Source]:
         sources = collect(loop_or_tree, self._dtype)
         if jax.process_index() == 0:
-            runs.check_can_hold_steps(self._run)
+            if self._writer is None or not self._writer.claim.is_held():
+                if self._writer is not None:
+                    self._writer.claim.check()
+                self._claims.close()
+                self._writer = self._claims.enter_context(open_writer(self._run))
+            self._writer.begin(step)
         return sources
 
     def _steps(self) -> list[int]:
@@ -141,12 +181,19 @@ class CheckpointManager:
             raise DamagedError(
                 f"no checkpoint in {self._run} is whole; move it away to start afresh:{bulleted(problems)}"
             )
+        share("a run's other files", partial(refuse_foreign, self._run))
         return None
 
 
-def _finish(save: Save, step: int, prune: Callable[[], None], failures: list[Exception]) -> None:
+def _finish(
+    save: Save, step: int, writer: Writer | None, keep: int | None, damaged: set[str], failures: list[Exception]
+) -> None:
     try:
-        save.finish(prune)
+        if writer is None:
+            save.finish()
+        else:
+            with writer:
+                save.finish(writer.claim.check, partial(writer.prune, step, keep, damaged))
     except Exception as error:
         failures.append(CheckpointError(f"saving step {step} failed: {error}"))
         failures[-1].__cause__ = error
@@ -154,7 +201,7 @@ def _finish(save: Save, step: int, prune: Callable[[], None], failures: list[Exc
 
 def _header(folder: Folder, step: int) -> dict[str, Any] | str:
     """What was saved beside the arrays, or the reason that this step was never committed."""
-    if folder.read(manifest.NAME) is None:
+    if not folder.has(manifest.NAME):
         return f"it has no {manifest.NAME}, as when a save is interrupted"
     saved = manifest.load(folder)
     if saved.step != step:
@@ -172,7 +219,7 @@ def _as_json(name: str, value: Any) -> Any:
 
     try:
         return json.loads(json.dumps(value, default=plain, allow_nan=False))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise CheckpointError(f"{name} must be something that JSON holds: {error}") from None
 
 

@@ -101,7 +101,7 @@ def seal(body: bytes) -> bytes:
 
 
 def load(folder: Folder) -> Manifest:
-    data = folder.read(NAME)
+    data = folder.read_small(NAME)
     if data is None:
         raise DamagedError(f"{folder}/{NAME} is missing: the save never finished, or the file was deleted")
     return decode(data, f"{folder}/{NAME}")

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
 
@@ -40,7 +40,7 @@ def run_in(folder: Folder) -> Folder | None:
 
 def check_can_hold_steps(folder: Folder) -> None:
     """Refuse a folder whose checkpoints a manager would overlook, and its steps hide or be hidden by."""
-    if manifest.generations(folder) and folder.read(manifest.NAME) is not None:
+    if manifest.generations(folder) and folder.has(manifest.NAME):
         raise CheckpointError(
             f"{folder} is a single checkpoint, not the folder of a run. Read it with ml.restore or loop.restore, "
             "and give the CheckpointManager a folder of its own."
@@ -51,7 +51,7 @@ def check_can_hold_steps(folder: Folder) -> None:
 
 def find(folder: Folder) -> list[Folder]:
     """The checkpoint at `folder`, or those of the run there, newest first."""
-    if folder.read(manifest.NAME) is not None or manifest.generations(folder):
+    if folder.has(manifest.NAME) or manifest.generations(folder):
         return [folder]
     if (run := run_in(folder)) is not None:
         return [step_folder(run, step) for step in reversed(steps(run))]
@@ -74,36 +74,6 @@ def first_whole(candidates: list[Folder], attempt: Callable[[Folder], T]) -> T:
 
 def warn_skipped(folder: Folder, reason: object) -> None:
     warnings.warn(f"skipping the checkpoint {folder}: {reason}", RuntimeWarning, stacklevel=4)
-
-
-def prune(run: Folder, newest: int, keep: int | None, damaged: Collection[str]) -> None:
-    """Keep `newest` and the `keep - 1` sound steps before it. Later steps are not its predecessors."""
-    kept = 1
-    for step in reversed([step for step in steps(run) if step < newest]):
-        folder = step_folder(run, step)
-        try:
-            if manifest.load(folder).step != step:
-                continue  # Somebody put it here.
-            sound = str(folder) not in damaged
-        except DamagedError:
-            if not manifest.generations(folder):
-                continue
-            sound = False
-        except CheckpointError:
-            continue  # A later version wrote it, or it cannot be read just now.
-        unfinished = not sound and folder.read(manifest.NAME) is None
-        if unfinished or (keep is not None and kept >= keep):
-            _delete(folder)
-        elif sound:
-            kept += 1
-
-
-def _delete(folder: Folder) -> None:
-    # The manifest goes first, so that what an interruption leaves does not look committed.
-    folder.delete_file(manifest.NAME)
-    for name in manifest.generations(folder):
-        folder.delete_subfolder(name)
-    folder.remove_if_empty()
 
 
 def _name(step: int) -> str:

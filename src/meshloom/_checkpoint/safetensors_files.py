@@ -1,6 +1,7 @@
 """Safetensors: one file, or several with an index, named as Hugging Face names them."""
 
 import json
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -10,15 +11,24 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from meshloom._base.text import size_text
 from meshloom._checkpoint import dtypes
 from meshloom._checkpoint.errors import CheckpointError
+from meshloom._checkpoint.store import MOST_FILE_BYTES
 from meshloom._checkpoint.tensors import Tensor
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 
-# What the safetensors library reads into NumPy.
-_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64"}
+# The library writes these from NumPy, but looks for their types in NumPy itself when it reads them.
+_FLOAT8 = {
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E5M2": "float8_e5m2",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+}
+_DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", **_FLOAT8}
 _DTYPES |= {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _DTYPES |= {
     f"{code}{bits}": f"{kind}{bits}" for code, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)
@@ -82,10 +92,14 @@ def write(path: Path, tensors: dict[str, Tensor], shard_bytes: float) -> None:
 
 
 def _read_index(path: Path) -> dict[str, str]:
+    if path.stat().st_size > MOST_FILE_BYTES:
+        raise CheckpointError(
+            f"{path} is not a safetensors index: it is over the limit of {size_text(MOST_FILE_BYTES)}"
+        )
     try:
         homes = json.loads(path.read_bytes())["weight_map"]
         strays = [file for file in homes.values() if Path(file).name != file or not file.endswith(SUFFIX)]
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise CheckpointError(f"{path} is not a safetensors index: it has no readable weight_map") from None
     if strays:
         raise CheckpointError(f"{path} names {strays[0]!r}, which is not a {SUFFIX} file beside it")
@@ -95,17 +109,24 @@ def _read_index(path: Path) -> dict[str, str]:
 def _read_file(path: Path) -> dict[str, Tensor]:
     tensors = {}
     with _explained(f"cannot read {path}"), safe_open(path, framework="numpy") as file:
+        # The library has checked that the tensors follow the header in this order, with no gap.
+        with path.open("rb") as raw:
+            offset = 8 + int.from_bytes(raw.read(8), "little")
         for name in file.offset_keys():
             header = file.get_slice(name)
             dtype = dtypes.named(_DTYPES.get(header.get_dtype(), ""))
             if dtype is None:
                 raise CheckpointError(f"cannot read {name!r} in {path}: its dtype is {header.get_dtype()}")
-            tensors[name] = Tensor(tuple(header.get_shape()), dtype, partial(_load, path, name))
+            shape = tuple(header.get_shape())
+            tensors[name] = Tensor(shape, dtype, partial(_load, path, name, offset, shape, dtype))
+            offset += tensors[name].nbytes
     return tensors
 
 
-def _load(path: Path, name: str) -> np.ndarray:
+def _load(path: Path, name: str, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     with _explained(f"cannot read {name!r} in {path}"), safe_open(path, framework="numpy") as file:
+        if dtype.name in _FLOAT8.values():
+            return np.fromfile(path, np.uint8, math.prod(shape), offset=offset).view(dtype).reshape(shape)
         return file.get_tensor(name)
 
 

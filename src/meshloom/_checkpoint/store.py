@@ -5,18 +5,25 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import tensorstore as ts
 
+from meshloom._base.text import size_text
 from meshloom._checkpoint.errors import CheckpointError, DamagedError
 
 Location = str | os.PathLike[str]
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+# What pathlib makes of a URL: one slash, and after `resolve` the working folder in front.
+_FLATTENED = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/(?!/)(.*)", re.DOTALL)
+_EMBEDDED = re.compile(r"(.*/(?:s3|gs):)/.*", re.DOTALL)
+# Enough for a manifest of ten million chunks.
+MOST_FILE_BYTES = 256 << 20
 # The statuses with which TensorStore reports a file that is absent or does not decode.
 _DAMAGE = ("NOT_FOUND", "DATA_LOSS", "INVALID_ARGUMENT", "FAILED_PRECONDITION", "OUT_OF_RANGE")
 
@@ -26,12 +33,39 @@ def context() -> ts.Context:
     # TensorStore's own limits would keep trying an unreachable store for a quarter of an hour.
     retries = {"max_retries": 8, "initial_delay": "0.5s", "max_delay": "16s"}
     return ts.Context(
-        {"file_io_concurrency": {"limit": 16}, "s3_request_retries": retries, "gcs_request_retries": retries}
+        {
+            "file_io_concurrency": {"limit": 16},
+            # Some file systems have no locks. Each file has one writer, and is still renamed into place.
+            "file_io_locking": {"mode": "none"},
+            "s3_request_retries": retries,
+            "gcs_request_retries": retries,
+        }
     )
 
 
 def is_remote(location: Location) -> bool:
-    return os.fspath(location).startswith(("s3://", "gs://"))
+    return _as_written(location).startswith(("s3://", "gs://"))
+
+
+def _as_written(location: Location) -> str:
+    """The URL that `Path("gs://bucket") / "run"` was meant to be. Any other location as it is."""
+    text = os.fspath(location)
+    if url := _FLATTENED.fullmatch(text):
+        scheme, rest = url.groups()
+        if scheme not in ("s3", "gs") and os.path.isdir(f"{scheme}:"):
+            return text
+        if os.path.exists(text):
+            raise CheckpointError(
+                f"{text!r} may mean {scheme}://{rest}, or the local folder {os.path.abspath(text)}. "
+                "Pass the one that you mean as a string."
+            )
+        return f"{scheme}://{'/' * (scheme == 'file')}{rest}"
+    if not _URL.fullmatch(text) and (path := _EMBEDDED.fullmatch(text)) and not os.path.isdir(path[1]):
+        raise CheckpointError(
+            f"{text!r} looks like a bucket's URL that was made into a local path, as Path.resolve does. "
+            "Pass the URL as a string, such as 'gs://bucket/run'."
+        )
+    return text
 
 
 @contextmanager
@@ -52,7 +86,7 @@ class Folder:
 
     def __init__(self, location: Location, *, in_bulk: bool = False) -> None:
         """With `in_bulk`, on a Linux disk, writes become durable only at `flush`, all in one call."""
-        text = os.fspath(location)
+        text = _as_written(location)
         self._in_bulk = in_bulk and sys.platform == "linux"
         self.remote = is_remote(text)
         url = _URL.fullmatch(text)
@@ -84,6 +118,22 @@ class Folder:
             result = self.kvstore.read(name, byte_range=byte_range).result()
         return result.value if result.state == "value" else None
 
+    def read_small(self, name: str) -> bytes | None:
+        """`read`, for a file that nobody has vouched for. TensorStore aborts if one does not fit in memory."""
+        if self.is_longer(name, MOST_FILE_BYTES):
+            raise DamagedError(f"{self}/{name} is damaged: it is over the limit of {size_text(MOST_FILE_BYTES)}")
+        return self.read(name)
+
+    def has(self, name: str) -> bool:
+        return self.read(name, slice(0, 0)) is not None
+
+    def is_longer(self, name: str, size: int) -> bool:
+        """Whether the file has more than `size` bytes, found without reading them."""
+        try:
+            return bool(self.read(name, slice(size, size + 1)))
+        except DamagedError:
+            return False
+
     def write(self, name: str, data: bytes) -> None:
         with explained(f"cannot write {self}/{name}"):
             self.kvstore.write(name, data).result()
@@ -92,6 +142,17 @@ class Folder:
         """The files at any depth whose names start with `prefix`."""
         with explained(f"cannot list {self}"):
             return [os.fsdecode(key) for key in self.kvstore.list(_starting_with(prefix)).result()]
+
+    def walk(self, wanted: Callable[[str], bool], depth: int) -> Iterator[str]:
+        """The files, at most `depth` names deep, whose first name is `wanted`."""
+        if self.remote:
+            names = (file.split("/") for file in sorted(self.files("")))
+            yield from ("/".join(parts) for parts in names if wanted(parts[0]) and len(parts) <= depth)
+            return
+        for parent, folders, files in os.walk(self.location):
+            above = Path(parent).relative_to(self.location).parts
+            folders[:] = sorted(name for name in folders if (above or wanted(name)) and len(above) + 1 < depth)
+            yield from ("/".join((*above, name)) for name in sorted(files) if above or wanted(name))
 
     def subfolders(self, prefix: str) -> list[str]:
         """The folders directly inside whose names start with `prefix`. Links are not folders."""
@@ -151,7 +212,7 @@ class Folder:
 
 
 def _starting_with(prefix: str) -> ts.KvStore.KeyRange:
-    return ts.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
+    return ts.KvStore.KeyRange(prefix, prefix and prefix[:-1] + chr(ord(prefix[-1]) + 1))
 
 
 def _make_durably(path: str) -> None:

@@ -12,13 +12,14 @@ import jax
 import numpy as np
 
 from meshloom import _cluster
+from meshloom._base.text import size_text
 from meshloom._checkpoint import grid, manifest, runs
 from meshloom._checkpoint.arrays import StoredArray
 from meshloom._checkpoint.errors import CheckpointError, DamagedError
 from meshloom._checkpoint.manifest import Manifest
 from meshloom._checkpoint.parallel import Task, run_all, together
 from meshloom._checkpoint.sources import Source, Tiles, collect
-from meshloom._checkpoint.store import Folder, Location
+from meshloom._checkpoint.store import MOST_FILE_BYTES, Folder, Location
 
 # Beyond this, one flush of the file system is far quicker than one for each file.
 _MANY_FILES = 1024
@@ -69,10 +70,13 @@ class Save:
             replace(source, tiles=partial(_drain, held)) for source, held in zip(self._sources, copies, strict=True)
         ]
 
-    def finish(self, after_commit: Callable[[], None] = lambda: None) -> None:
-        """Write and commit. The first process then calls `after_commit`, while the others wait."""
+    def finish(
+        self, before_commit: Callable[[], None] = lambda: None, after_commit: Callable[[], None] = lambda: None
+    ) -> None:
+        """Write and commit. Only the first process calls the two functions, while the others wait."""
         try:
             digests = together(f"writing {self._generation}", self._write)
+            together(f"checking {self._generation}", before_commit if self._first else lambda: None)
         except BaseException:
             if self._first:
                 with suppress(CheckpointError):
@@ -100,11 +104,10 @@ class Save:
                 f"cannot save {self._folder}: it is the folder of a run, whose steps this checkpoint would hide. "
                 "Choose another folder, or add a step with the CheckpointManager's save."
             )
-        data = self._folder.read(manifest.NAME)
-        if data is None:
+        if not self._folder.has(manifest.NAME):
             return
         try:
-            ours = manifest.decode(data, f"{self._folder}/{manifest.NAME}").step == step or step is None
+            ours = manifest.load(self._folder).step == step or step is None
         except DamagedError:
             ours = bool(self._superseded)
         if not ours:
@@ -150,7 +153,13 @@ class Save:
                     f"cannot save {self._folder}: chunks of {entry.paths[0]!r} are not there after writing. "
                     "Every process must see the same folder, and only one job may save to it at a time."
                 )
-        self._folder.write(manifest.NAME, manifest.encode(self._manifest))
+        data = manifest.encode(self._manifest)
+        if len(data) > MOST_FILE_BYTES:
+            raise CheckpointError(
+                f"cannot save {self._folder}: its manifest would be over the limit of {size_text(MOST_FILE_BYTES)}. "
+                "Put large data in the tree, not in `position` or `extra`."
+            )
+        self._folder.write(manifest.NAME, data)
         for name in self._superseded:
             self._folder.delete_subfolder(name)
 

@@ -6,11 +6,11 @@ import re
 import sys
 import warnings
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
-from meshloom._base.text import size_text, table_text
+from meshloom._base.text import printable, size_text, table_text
 
 _Path = Annotated[str, typer.Argument(help="A checkpoint or a run's folder: local, s3:// or gs://.")]
 _AnyPath = Annotated[str, typer.Argument(help="A checkpoint, a run, safetensors or a TensorFlow prefix.")]
@@ -46,7 +46,7 @@ def ls(path: _Path, as_json: _Json = False) -> None:
         return
     if "checkpoints" in report:
         print("in the run:", *map(os.path.basename, report["checkpoints"]))
-    print(report["path"] + ("" if report["step"] is None else f": step {report['step']}"))
+    _say(report["path"] + ("" if report["step"] is None else f": step {report['step']}"))
     rows = [("path", "shape", "dtype", "size")]
     for array in report["arrays"]:
         stored = "" if array["stored_dtype"] == array["dtype"] else f" as {array['stored_dtype']}"
@@ -68,7 +68,7 @@ def verify(path: _Path, as_json: _Json = False) -> None:
         print(json.dumps({"ok": whole, "checkpoints": reports}, indent=2))
     else:
         for name, problems in checked.items():
-            print(f"{name}: {'NOT WHOLE' if problems else 'ok'}{bulleted(problems)}")
+            _say(f"{name}: {'NOT WHOLE' if problems else 'ok'}{bulleted(problems)}")
     raise typer.Exit(0 if whole else 1)
 
 
@@ -127,15 +127,19 @@ def convert(
         print(json.dumps(report, indent=2))
         return
     for note in report["notes"]:
-        print(f"note: {note}", file=sys.stderr)
-    print(f"wrote {_arrays(report['arrays'])} from {report['source']} to {destination} ({report['to']})")
+        _say(f"note: {note}", sys.stderr)
+    _say(f"wrote {_arrays(report['arrays'])} from {report['source']} to {destination} ({report['to']})")
 
 
 def _prepare(context: typer.Context) -> None:
     # These commands only move bytes, and must not take an accelerator from a running job.
     os.environ["JAX_PLATFORMS"] = "cpu"
     context.with_resource(warnings.catch_warnings())
-    warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+    warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}", sys.stderr)
+
+
+def _say(text: str, file: TextIO | None = None) -> None:
+    print(printable(text, keep="\n"), file=file)
 
 
 def _arrays(count: int) -> str:

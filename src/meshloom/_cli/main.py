@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 import meshloom
+from meshloom._base.text import printable
 
 _COMMANDS = ("train", "launch", "checkpoint", "topology", "plan")
 
@@ -48,5 +49,5 @@ def main() -> None:
     except _MISTAKES as error:
         if os.environ.get("MESHLOOM_TRACEBACK"):
             raise
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}", keep="\n"), file=sys.stderr)
         sys.exit(1)

@@ -11,7 +11,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from meshloom._base.text import size_text
+from meshloom._base.text import printable, size_text
 
 
 class Display:
@@ -21,7 +21,7 @@ class Display:
         self._console = Console(stderr=True, quiet=not leader, markup=False, highlight=False, emoji=False)
 
     def say(self, message: str) -> None:
-        self._console.print(message, soft_wrap=True)
+        self._console.print(printable(message, keep="\n"), soft_wrap=True)
 
     @contextmanager
     def warnings_as_notes(self) -> Iterator[None]:

@@ -3,14 +3,19 @@
 import math
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 import jax
 
 import meshloom as ml
 from meshloom import _cluster
-from meshloom._base.signals import INTERRUPTS, caught_signals
+from meshloom._checkpoint.parallel import together
+from meshloom._checkpoint.stopping import StopRequests
+from meshloom._checkpoint.store import Folder
+from meshloom._checkpoint.writer import Writer, open_writer
 from meshloom._cli.training.display import Display, print_summary
 from meshloom._cli.training.records import Records, summary_writer_class
 from meshloom._cli.training.settings import Settings
@@ -49,6 +54,9 @@ class _Run:
         self.settings = settings = trainer.settings
         self.facts = _facts(trainer)
         _cluster.agree("the training run", self.facts | {"--save-every": settings.save_every})
+        self.writer: Writer | None = None
+        if (out := settings.out) is not None:
+            together("the claim to --out", lambda: self._claim(out, stack))
         self.display.say(
             f"Training {trainer.weights:,} weights on {trainer.corpus.size:,} {trainer.tokenizer.unit}, "
             f"on the {mesh.devices.flat[0].platform.upper()} mesh {mesh}"
@@ -61,11 +69,17 @@ class _Run:
         if settings.out is not None:
             self.checkpoints = ml.CheckpointManager(settings.out / "checkpoints", keep=settings.keep)
             with self.display.warnings_as_notes():
-                self._resume(stack.enter_context(self.checkpoints))
-            if self.leader:
+                self._resume(self.checkpoints)
+            if self.writer is not None:
+                self.writer.claim.check()
                 records = Records(settings.out, self.step, tensorboard=settings.tensorboard)
                 self.records = stack.enter_context(closing(records))
         self.first_step = self.step
+
+    def _claim(self, out: Path, stack: ExitStack) -> None:
+        """A manager would claim its folder at the first save, but the metrics are written long before."""
+        if self.leader:
+            self.writer = stack.enter_context(open_writer(Folder(out / "checkpoints")))
 
     def _resume(self, checkpoints: ml.CheckpointManager) -> None:
         out = self.settings.out
@@ -92,14 +106,12 @@ class _Run:
             self.display.say(f"{out} is already at step {self.step}; raise --steps to go on")
 
     def finish(self, as_json: bool) -> int:
-        with caught_signals(INTERRUPTS, ctrl_c_insists=True) as signals:
-            stopped_by = self._train(signals) if self.step < self.settings.steps else 0
-            if self.checkpoints is not None:
-                self.checkpoints.wait()
+        with self.checkpoints or StopRequests() as stops:
+            stopped_by = self._train(stops.stop_requested) if self.step < self.settings.steps else None
         summary = {
             "step": self.step,
             "resumed_from": self.first_step or None,
-            "stopped_by": signal.Signals(stopped_by).name if stopped_by else None,
+            "stopped_by": stopped_by.name if stopped_by else None,
             "loss": self.loss,
             "tokens_per_second": self.speed,
             "mesh": str(self.mesh),
@@ -129,12 +141,12 @@ class _Run:
             "sample": self.trainer.sample(),
         }
 
-    def _train(self, signals: list[int]) -> int:
-        """Take steps until the last, or until a signal, whose number is returned."""
+    def _train(self, stop_requested: Callable[[], signal.Signals | None]) -> signal.Signals | None:
+        """Take steps until the last, or until a signal, which is returned."""
         settings, traced = self.settings, self.settings.profile
         if traced and traced[-1] <= self.step:
             self.display.say(f"Nothing to profile: step {traced[-1]} is already done")
-        burst, stopped_by = 1, 0
+        burst, stopped_by = 1, stop_requested()
         with self.display.progress(self.step, settings.steps) as show, ExitStack() as tracing:
             while self.step < settings.steps and not stopped_by:
                 if traced and self.step + 1 == max(traced[0], self.first_step + 1) <= traced[-1]:
@@ -147,9 +159,9 @@ class _Run:
                 show(self.step, self.loss, self.speed)
                 if self.step == traced.stop - 1:
                     tracing.close()
-                # Every process must stop at the same step, and take the next burst at the same length.
-                reports = _cluster.exchange("the next steps", [max(signals, default=0), seconds])
-                stopped_by, seconds = (max(column) for column in zip(*reports, strict=True))
+                stopped_by = stop_requested()
+                # Every process must take the next burst at the same length.
+                seconds = max(_cluster.exchange("the next steps", seconds))
                 burst = min(max(int(count * _BURST_SECONDS / seconds), 1), _LONGEST_BURST)
                 if stopped_by or self.step in (next_save, settings.steps):
                     self._save()
@@ -174,6 +186,8 @@ class _Run:
                 "learning_rate": settings.rate(step),
             }
             rows.append({"step": step, **figures})
+        if self.writer is not None:
+            self.writer.claim.check()
         if self.records is not None:
             self.records.add(rows)
         self.step, self.loss = steps[-1], rows[-1]["loss"]
