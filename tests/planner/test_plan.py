@@ -99,6 +99,18 @@ def test_a_file_that_is_no_plan_is_named(text, tmp_path):
         ml.Plan.load(tmp_path / "other.json")
 
 
+@pytest.mark.parametrize(
+    ("depth", "size", "message"),
+    [(40, 80, "over 32 deep"), (10**5, 2 * 10**5, "over 32 deep"), (1, 20 << 30, "64.0 MiB")],
+)
+def test_a_deep_or_huge_file_is_refused_at_a_stated_limit(depth, size, message, tmp_path):
+    with (tmp_path / "plan.json").open("w") as file:
+        file.write("[" * depth + "]" * depth)
+        file.truncate(size)
+    with pytest.raises(ValueError, match=f"not a saved plan: .*{message}"):
+        ml.Plan.load(tmp_path / "plan.json")
+
+
 def test_terabytes_of_state_are_not_allocated_and_do_not_fit(tmp_path):
     plan = ml.plan(step, state_shapes(2**19, 2**20), shaped(8, 2**19), mesh="data:8", update="sharded")
     nearest = plan.candidates[0]

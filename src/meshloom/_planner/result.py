@@ -78,9 +78,20 @@ class Plan:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
-        """Read what `save` wrote, or what `meshloom plan --json` printed."""
+        """Read what `save` wrote, or what `meshloom plan --json` printed: at most 64 MiB, nested 32 deep."""
+        most_bytes, deepest = 64 << 20, 32
         try:
-            data = json.loads(Path(path).read_bytes())
+            with Path(path).open("rb") as file:
+                text = file.read(most_bytes + 1)
+            if len(text) > most_bytes:
+                raise ValueError(f"it is over the limit of {size_text(most_bytes)}")
+            data = json.loads(text)
+            level = [data]
+            for _ in range(deepest):
+                holders = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
+                level = [item for holder in holders for item in holder]
+            if level:
+                raise RecursionError
             if (version := data.pop("version")) != _VERSION:
                 raise ValueError(f"it has version {version}, and this release reads {_VERSION}")
             if not data["candidates"]:
@@ -88,8 +99,9 @@ class Plan:
             data["candidates"] = [_candidate(**entry) for entry in data["candidates"]]
             data["largest_arrays"] = [LargeArray(**plain(entry)) for entry in data["largest_arrays"]]
             return cls(**data | {"chip": Chip(**data["chip"]), "proposed_layouts": plain(data["proposed_layouts"])})
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            causes = {KeyError: f"it has no {error}", RecursionError: f"it is nested over {deepest} deep"}
+            cause = causes.get(type(error), error)
             raise ValueError(f"{os.fspath(path)} is not a saved plan: {cause}. Make the plan again.") from None
 
     def _loop_options(self) -> dict[str, Any]:
