@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from checkpoint_helpers import DATA, assert_same, chunks, command, flip, noise
-from commands import run_main
+from commands import invoke, run_main
 from safetensors import deserialize
 from safetensors.numpy import load_file, save_file
 
@@ -44,6 +44,13 @@ def test_ls(run):
     }
     rows = [line.split() for line in command("ls", step(run, 1)).splitlines()]
     assert ["params/w", "(8,", "4)", "float32", "128", "B"] in rows
+
+
+def test_a_missing_argument_is_named():
+    """Some pairs of Typer and Click let it through as None."""
+    result = invoke("checkpoint", "ls")
+    assert result.exit_code == 2
+    assert "Missing argument" in result.output
 
 
 def test_verify_names_all_that_is_damaged(run):
