@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import textwrap
 import threading
 
@@ -167,7 +168,7 @@ def test_two_launches_with_one_coordinator_do_not_mix(tmp_path):
     assert "is the coordinator of another job" in second.stderr.splitlines()[-1]
 
 
-def test_machines_join_only_with_the_same_secret(tmp_path):
+def test_machines_join_only_with_the_same_secret():
     options = [*LAUNCH, "--hosts", 2, "--coordinator", free_address(), "--host-index"]
     job = ["--", *member('show("ranks", _cluster.exchange("ranks", rank))')]
     wrong_then_right = 'MESHLOOM_SECRET=other "$@"; MESHLOOM_SECRET= "$@"; exec "$@"'
@@ -177,6 +178,29 @@ def test_machines_join_only_with_the_same_secret(tmp_path):
     assert records(first.stdout + second.stdout, "ranks") == [[0, 1]] * 2
     assert second.stderr.count("the job failed: rank 1 was refused") == 2
     assert second.stderr.count("to prevent that, set MESHLOOM_SECRET") == 1
+
+
+def test_with_no_secret_a_machine_with_the_same_command_goes_first(tmp_path):
+    """The second machine of the job starts only when rank 0 has heard from that of another."""
+    options = [*LAUNCH, "--hosts", 2, "--coordinator", free_address(), "--host-index"]
+    job = ["--", *member('show("sum", sum(_cluster.exchange("sum", int(sys.argv[1]))))')]
+    log = tmp_path / "log"
+    logged = ["sh", "-c", f'exec "$@" 2>{log}', "sh"]
+    late = ["sh", "-c", f'until grep -qs "another command" {log}; do sleep 0.02; done; exec "$@"', "sh"]
+    with subprocess.Popen(map(str, [*options, 1, *job, 100]), stdout=subprocess.PIPE, text=True) as stranger:
+        try:
+            results = run_all([[*logged, *options, 0, *job, 1], [*late, *options, 1, *job, 1]])
+        finally:
+            stranger.terminate()
+        assert stranger.stdout.read() == ""
+    assert [records(result.stdout, "sum") for result in results] == [[2], [2]]
+
+
+def test_with_no_secret_machines_may_still_differ_in_their_commands():
+    options = [*LAUNCH, "--hosts", 2, "--coordinator", free_address(), "--startup-timeout", 6, "--host-index"]
+    first, second = run_all([[*options, index, "--", *member(), f"shard-{index}"] for index in range(2)])
+    assert (first.returncode, second.returncode) == (0, 0)
+    assert "a rank 1 with another command has called" in first.stderr
 
 
 def test_a_coordinator_must_prove_itself_too():

@@ -8,7 +8,7 @@ import sys
 from contextlib import contextmanager, suppress
 
 import pytest
-from processes import LAUNCH, PATIENCE, is_gone, launch, python, records, run_all, wait_until
+from processes import LAUNCH, MESHLOOM, PATIENCE, is_gone, launch, python, records, run_all, wait_until
 
 pytestmark = pytest.mark.processes
 
@@ -77,6 +77,11 @@ def test_a_failure_ends_the_rest_and_their_children_and_sets_the_status(tmp_path
     assert result.stderr == "meshloom launch: the job failed: rank 1 exited with status 7\n"
     first, second = records(result.stdout, "pid")
     wait_until(lambda: is_gone(first) and is_gone(second))
+
+
+def test_the_last_line_has_the_error_of_a_meshloom_command():
+    result = launch("-n", 2, "--", *MESHLOOM, "train", "--optimizer", "guess")
+    assert "exited with status 1: --optimizer must be one of" in result.stderr.splitlines()[-1]
 
 
 def test_restarts_run_out():

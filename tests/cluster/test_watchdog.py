@@ -76,13 +76,17 @@ def test_a_long_step_and_a_long_pause_pass_but_a_dispatch_in_which_all_are_stuck
 def test_a_compilation_that_waits_for_another_rank_ends_the_job(tmp_path):
     """JAX can have one process compile for all, which here it never does."""
     body = """
+    from jax.experimental.compilation_cache import compilation_cache
+
     ml.initialize()
     mesh = ml.Mesh("data:2")
     tiles = jax.device_put(np.zeros(2), NamedSharding(mesh.jax_mesh, P("data")))
     hurry()
     if jax.process_index() == 1:
+        jax.config.update("jax_enable_compilation_cache", True)
         jax.config.update("jax_share_binary_between_hosts", True)
         jax.config.update("jax_compilation_cache_dir", os.environ["CACHE"])
+        compilation_cache.reset_cache()
         jax.jit(jnp.sum).lower(tiles).compile()
     ml._cluster.exchange("step")
     """

@@ -49,5 +49,8 @@ def main() -> None:
     except _MISTAKES as error:
         if os.environ.get("MESHLOOM_TRACEBACK"):
             raise
+        from meshloom._cluster.faults import leave_last_words
+
         print(printable(f"error: {error}", keep="\n"), file=sys.stderr)
+        leave_last_words(printable(str(error), keep="\n"))
         sys.exit(1)

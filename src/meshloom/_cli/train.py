@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from meshloom._base.signals import uninterrupted
 from meshloom._cli.cache import cache_compilations
 from meshloom._cli.training.settings import (
     DEFAULT_SIZES,
@@ -106,8 +107,9 @@ def train(
     )
     axes, cpu_devices = plan_devices(mesh)
 
-    import meshloom as ml
-    from meshloom._cli.training.run import run
+    with uninterrupted():  # A Ctrl-C while a compiled module loads can crash the process.
+        import meshloom as ml
+        from meshloom._cli.training.run import run
 
     ml.initialize(cpu_devices=cpu_devices)
     cache_compilations()

@@ -105,7 +105,7 @@ class Channel:
             return None
         ours, proof = token(), self._identity.proof("rank", theirs)
         hello = {"type": "hello", "rank": self.rank, "count": self.count, "proof": proof, "challenge": ours}
-        line.send(wire.encode(hello))
+        line.send(wire.encode(hello | {"command": self._identity.command}))
         answer, *rest = _next_messages(line)
         if answer.get("type") not in ("welcome", "stranger"):
             return None

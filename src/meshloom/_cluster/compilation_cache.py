@@ -21,17 +21,15 @@ def disable_if_unsafe(channel: Channel) -> None:
     settings = jax.config.values
     folder = settings["jax_compilation_cache_dir"] if settings["jax_enable_compilation_cache"] else None
     folders = channel.exchange("the compilation cache", str(folder) if folder else None)
-    if not any(folders):
-        return
-    if jax.default_backend() == "cpu":
+    if jax.default_backend() == "cpu":  # Even with no folder yet, since the script may go on to name one.
         reason = "on the CPU only process 0 would find its programs there"
-    elif not all(folders) or not _is_shared(channel, folders):
+    elif any(folders) and not (all(folders) and _is_shared(channel, folders)):
         reason = "the processes do not share its folder. Put it on shared storage"
     else:
         return
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()
-    if channel.rank == 0:
+    if any(folders) and channel.rank == 0:
         warnings.warn(f"JAX's compilation cache is turned off, as it could hang this job: {reason}.", stacklevel=2)
 
 

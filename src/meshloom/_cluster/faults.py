@@ -134,6 +134,18 @@ def reported(folder: Path) -> Fault | None:
     return Fault(**json.loads(path.read_text())) if path.exists() else None
 
 
+def leave_last_words(text: str) -> None:
+    """Why this rank exits with an error that it has caught, for the launcher's last line."""
+    if folder := os.environ.get(environment.REPORTS):
+        with suppress(OSError):
+            Path(folder, f"words-{os.environ.get(environment.RANK)}").write_text(text, errors="replace")
+
+
+def last_words(folder: Path, rank: int) -> str:
+    path = folder / f"words-{rank}"
+    return path.read_text().partition("\n")[0].removesuffix(":") if path.exists() else ""
+
+
 @contextmanager
 def joining() -> Iterator[None]:
     """Show the launcher that this process waits for the others to start, and why if that fails."""

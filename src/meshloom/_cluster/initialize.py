@@ -154,8 +154,8 @@ def _join_at(host: str, port: int, job: environment.Job, timeouts: Timeouts) -> 
     """Open the side channel first, so that strangers are refused and a failure to start is named too."""
     count, rank = job.count or 1, job.rank()
     interface = host
-    if job.starter != "launch" and (bound := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")):
-        interface, port = wire.parse_address(bound) if rank == 0 else (host, port)
+    if rank == 0 and job.starter != "launch" and (bound := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")):
+        interface, port = wire.parse_address(bound)
     channel = Channel(rank, count, timeouts, Identity.of_environment(job.name()))
     if rank == 0:
         channel.host(wire.listen(interface, port))

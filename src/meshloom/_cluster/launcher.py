@@ -132,16 +132,19 @@ class _Group:
         first = min(failed, key=lambda process: process.status in (1, -signal.SIGABRT))
         fault = None if self.interrupted else faults.reported(self._reports)
         if fault is None:
-            fault = Fault("died", [first.rank], first.ending)
+            fault = Fault("died", [first.rank], self._ending(first))
         elif blamed := [process for process in self._ranks if process.rank in fault.ranks and process.status]:
             first = blamed[0]
-            if fault.kind == "died":
-                fault = Fault("died", fault.ranks, first.ending)
+            if fault.kind in ("died", "exited"):
+                fault = Fault(fault.kind, fault.ranks, self._ending(first))
         status = first.status or 1
         for process in self._running():
             process.send(signal.SIGKILL if process.rank in fault.ranks else signal.SIGTERM)
         self._wait(_WIND_DOWN_SECONDS)
         return fault, status if status > 0 else 128 - status
+
+    def _ending(self, process: RankProcess) -> str:
+        return ": ".join(filter(None, [process.ending, faults.last_words(self._reports, process.rank)]))
 
     def _attend(self) -> None:
         """Relay output and signals."""
@@ -172,12 +175,14 @@ def _environment(settings: Launch, restarts: int, reports: Path) -> dict[str, st
     defaults = {"PYTHONUNBUFFERED": "1"}
     if not environment.may_have_accelerator():
         defaults |= allocator_environment()
+    anonymous = settings.hosts > 1 and not os.environ.get(environment.SECRET)
     ours = {
         environment.COUNT: settings.hosts * settings.processes,
         environment.LOCAL_COUNT: settings.processes,
         environment.COORDINATOR: settings.coordinator or f"{wire.LOOPBACK}:{wire.free_port(wire.LOOPBACK)}",
         # Launchers on several machines have no way to agree on a secret of their own.
         environment.SECRET: identity.token() if settings.hosts == 1 else None,
+        environment.COMMAND: identity.digest(settings.command) if anonymous else "",
         environment.RESTARTS: restarts,
         environment.REPORTS: reports,
         environment.STALL_TIMEOUT: settings.stall_timeout,

@@ -222,9 +222,8 @@ class Ledger:
         for rank in ranks:
             status = self.ranks[rank].status
             doing = f"waiting at {blocked[rank][0]!r}" if rank in blocked else status.state
-            places.setdefault(f"{doing}{self._after(rank)}" + f" ({status.place})" * bool(status.place), []).append(
-                rank
-            )
+            line = f" ({status.place})" if status.place else ""
+            places.setdefault(f"{doing}{self._after(rank)}{line}", []).append(rank)
         # In a large job, the odd ones out say the most.
         rarest = sorted(places, key=lambda place: len(places[place]))[:_MOST_PLACES]
         return "; ".join(f"{name_ranks(places[p])} {'is' if len(places[p]) == 1 else 'are'} {p}" for p in rarest)

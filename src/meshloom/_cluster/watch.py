@@ -25,11 +25,11 @@ class State(StrEnum):
 
     STARTING = "starting JAX"
     COMPILING = "in XLA's compiler"
-    DISPATCH = "waiting for its devices"
-    ACCELERATOR = "waiting for its accelerators"
+    DISPATCH = "waiting for devices"
+    ACCELERATOR = "waiting for an accelerator"
     CALLBACK = "in a callback"
     WORKING = "tracing, loading or saving"
-    FREE = "in its own code"
+    FREE = "in the script's own code"
 
 
 @dataclass(frozen=True)
