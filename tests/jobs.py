@@ -62,6 +62,71 @@ def transformer_job(optimizer):
     return *training(model.loss, params, optimizer), tokens()
 
 
+LLAMA_LAYOUTS = {
+    **dict.fromkeys(["q", "k", "v", "gate", "up", "head"], (None, "model")),
+    **dict.fromkeys(["embed", "out", "down"], ("model", None)),
+}
+
+
+def llama(vocabulary=22, width=16, heads=4, layers=2):
+    """Grouped queries, rotary positions, a gated MLP, and a loss on flattened tokens. Returns it and its weights."""
+    size = width // heads
+    block = {"q": (width, width), "k": (width, 2 * size), "v": (width, 2 * size), "out": (width, width)}
+    block |= {"gate": (width, 2 * width), "up": (width, 2 * width), "down": (2 * width, width), "norm": (width,)}
+    shapes = {"embed": (vocabulary, width), "head": (width, vocabulary), "layers": [block] * layers}
+    is_shape = lambda x: isinstance(x, tuple)  # noqa: E731
+    params = drawn_like(jax.tree.map(lambda shape: np.empty(shape), shapes, is_leaf=is_shape), width**-0.5)
+
+    def norm(x, scale=0):
+        return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * (1 + scale)
+
+    def rotate(x):
+        angles = jnp.arange(x.shape[1])[:, None, None] / 100 ** (jnp.arange(size) % (size // 2) / size)
+        first, second = jnp.split(x, 2, -1)
+        return x * jnp.cos(angles) + jnp.concatenate([-second, first], -1) * jnp.sin(angles)
+
+    def loss(params, ids):
+        x = params["embed"][ids[:, :-1]]
+        for w in params["layers"]:
+            normed = norm(x, w["norm"])
+            q, k, v = ((normed @ w[name]).reshape(*x.shape[:2], -1, size) for name in "qkv")
+            x = x + jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True).reshape(x.shape) @ w["out"]
+            normed = norm(x)
+            x = x + (jax.nn.silu(normed @ w["gate"]) * (normed @ w["up"])) @ w["down"]
+        logits = norm(x).reshape(-1, width) @ params["head"]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, ids[:, 1:].reshape(-1)).mean()
+
+    return loss, params
+
+
+def mixture(dispatch, experts=4, width=8, hidden=256):
+    """One layer of experts, for rows of tokens. Returns its loss and weights."""
+    params = {
+        "router": draw(0, width, experts),
+        "up": draw(1, experts, width, hidden, scale=width**-0.5),
+        "down": draw(2, experts, hidden, width, scale=hidden**-0.5),
+    }
+
+    def dense(params, x, gates, chosen):
+        mask = jax.nn.one_hot(chosen, experts, dtype=int)
+        slots = jax.nn.one_hot(jnp.cumsum(mask, 1) - 1, x.shape[1] // 2) * mask[..., None]
+        hidden = jnp.tanh(jnp.einsum("gecd,edf->gecf", jnp.einsum("gsec,gsd->gecd", slots, x), params["up"]))
+        results = jnp.einsum("gecf,efd->gecd", hidden, params["down"])
+        return jnp.einsum("gsec,gecd->gsd", slots * gates[..., None, None], results)
+
+    def by_sorting(params, x, gates, chosen):
+        order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=experts)
+        hidden = jnp.tanh(lax.ragged_dot(x.reshape(-1, width)[order], params["up"], sizes))
+        return lax.ragged_dot(hidden, params["down"], sizes)[jnp.argsort(order)].reshape(x.shape) * gates[..., None]
+
+    def loss(params, x):
+        gates, chosen = lax.top_k(jax.nn.softmax(x @ params["router"]), 1)
+        routed = {"dense": dense, "sorted": by_sorting}[dispatch](params, x, gates[..., 0], chosen[..., 0])
+        return jnp.mean((x + routed) ** 2)
+
+    return loss, params
+
+
 def convolution_job(optimizer):
     """Batch norm with running statistics, a depthwise convolution, pooling, dropout and an EMA."""
     params = {

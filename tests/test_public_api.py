@@ -15,6 +15,7 @@ from meshloom._cli.main import build_app
 from meshloom._compiler.hlo import Collective
 from meshloom._layout.assignment import DeviceAssignment
 from meshloom._layout.formats import Placed
+from meshloom._loop.check import Check
 from meshloom._loop.explain import Leaf, Report
 from meshloom._planner.result import Candidate, LargeArray
 from meshloom._planner.targets import Chip
@@ -24,6 +25,7 @@ TESTS = Path(__file__).parent
 RETURNED = {
     "assignment": DeviceAssignment,
     "candidate": Candidate,
+    "check": Check,
     "chip": Chip,
     "collective": Collective,
     "large_array": LargeArray,

@@ -6,12 +6,14 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 from speed.jax_peers import compile_step
 
 import meshloom as ml
-from meshloom._compiler.collectives import Replicas
-from meshloom._compiler.sharding import shard_step
+from meshloom._compiler.findings import Roles
+from meshloom._compiler.step import Port, shard_step
 from meshloom._layout.formats import Format
 
 
@@ -25,7 +27,27 @@ def compile_times(job, mesh, rounds):
         "plain jit": lambda: partial(compile_step, job.step, state, rows, whole),
         "Meshloom": lambda: partial(ml.Loop(job.step, job.init, mesh=mesh).explain, batch),
     }
-    return {"seconds": _take_turns(work, rounds), "limit": 2.0}
+    return {"seconds": _take_turns(work, rounds), "limit": 1.5}
+
+
+def first_steps(job, mesh, rounds):
+    """Leaves of 8 KiB, which are split, with a clipped update. Placing the state is not timed."""
+
+    def step(leaves, x):
+        gradients = jax.grad(lambda leaves: sum(jnp.tanh(x @ leaf).mean() for leaf in leaves))(leaves)
+        norm = jnp.sqrt(sum(jnp.square(gradient).sum() for gradient in gradients))
+        return [leaf - gradient / jnp.maximum(norm, 1) for leaf, gradient in zip(leaves, gradients, strict=True)], norm
+
+    def wait_for(fn, *arguments):
+        return lambda: jax.block_until_ready(fn(*arguments))
+
+    state, x = [np.full((32, 64), i / 1000, np.float32) for i in range(1000)], np.ones((16, 32), np.float32)
+    whole, split = (NamedSharding(mesh.jax_mesh, PartitionSpec(*spec)) for spec in ((), ("data",)))
+    work = {
+        "plain jit": lambda: wait_for(jax.jit(step), jax.device_put(state, whole), jax.device_put(x, split)),
+        "Meshloom": lambda: wait_for(ml.Loop(step, state, mesh=mesh).step, x),
+    }
+    return {"seconds": _take_turns(work, rounds), "limit": 3.0}
 
 
 def pass_times(job, mesh, rounds):
@@ -40,16 +62,16 @@ def _prepare_pass(job, mesh):
     leaves = ml.Loop(job.step, job.init, mesh=mesh).explain().leaves
     state, batch = jax.eval_shape(job.init), job.batch(mesh.size)
     stored = [
-        Format(x.shape, x.dtype, mesh.jax_mesh, leaf.layout)
+        Port(Format(x.shape, x.dtype, mesh.jax_mesh, leaf.layout), leaf.path, frozenset(["data"]))
         for x, leaf in zip(jax.tree.leaves(state), leaves, strict=True)
     ]
     return partial(
         shard_step,
         jax.make_jaxpr(job.step)(state, batch),
-        [*stored, Format(batch.shape, batch.dtype, mesh.jax_mesh, (("data",), ()))],
-        [*[False] * len(stored), True],
+        mesh.jax_mesh,
+        Roles.of(mesh.shape, ["data"]),
+        [*stored, Port(Format(batch.shape, batch.dtype, mesh.jax_mesh, (("data",), ())), is_batch=True)],
         [*stored, None],
-        Replicas(mesh.jax_mesh, "data"),
     )
 
 

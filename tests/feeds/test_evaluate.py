@@ -115,7 +115,7 @@ def test_results_are_fetched_a_bounded_number_of_batches_behind():
             events.append(-1)
             return np.zeros(4)
 
-    outfeed.evaluate(lambda batch, mask: Result(), [X[:4]] * 10, ml.Mesh("data:2"), "data", None)
+    outfeed.evaluate(lambda batch, mask: Result(), [X[:4]] * 10, ml.Mesh("data:2"), ("data",), None)
     in_flight = np.cumsum(events)
     assert (in_flight.max(), in_flight[2:-2].min(), in_flight[-1]) == (3, 2, 0)
 

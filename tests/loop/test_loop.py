@@ -17,6 +17,7 @@ from jobs import draw, mlp_loss, mlp_params, regression, training
 from oracle import assert_equal_to_one_device, assert_trees_close, on_one_device
 
 import meshloom as ml
+from meshloom._compiler.strategy import Strategy
 
 
 def adding(state, batch):
@@ -430,17 +431,12 @@ def test_profile_writes_a_trace(tmp_path):
 
 
 def test_a_jitted_step_follows_each_plans_microbatches():
-    class Choice:
-        def __init__(self, count):
-            mesh = ml.Mesh("data:2")
-            options = {"mesh": mesh, "layouts": None, "dims": None, "update": "sharded", "microbatches": count}
-            self._loop_options = lambda: options
-
     @jax.jit
     def step(w, batch):
         return w, ml.accumulate(lambda w, rows: w + len(rows), w, batch, microbatches=1)[0]
 
-    assert [ml.Loop(step, np.float32(0), plan=Choice(count)).step(np.ones(8)) for count in (2, 4)] == [4, 2]
+    plans = [Strategy(ml.Mesh("data:2"), microbatches=count) for count in (2, 4)]
+    assert [ml.Loop(step, np.float32(0), plan=plan).step(np.ones(8)) for plan in plans] == [4, 2]
 
 
 def test_many_steps_whose_metrics_are_not_read_do_not_deadlock():

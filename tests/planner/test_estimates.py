@@ -8,9 +8,10 @@ from planner import convnet, gpt, training_job
 
 import meshloom as ml
 from meshloom._compiler.hlo import Collective
+from meshloom._compiler.strategy import Strategy
 from meshloom._layout.patterns import resolve_layouts
 from meshloom._planner.estimate import Estimator, ring_seconds
-from meshloom._planner.job import Job, Options
+from meshloom._planner.problem import Problem
 from meshloom._planner.proposal import propose_layouts
 from meshloom._planner.targets import Chip
 from meshloom._planner.workload import Workload
@@ -19,8 +20,8 @@ COLUMNS, ROWS = (None, "model"), ("model", None)
 
 
 def traced(step, state, batch):
-    job = Job(step, state, batch, None, [Options(ml.Mesh("data:1"))])
-    return Workload(job.graph, job.follow_batch("data")), job.leaves
+    problem = Problem(step, state, batch, None, [Strategy(ml.Mesh("data:1"))])
+    return Workload(problem.graph, problem.inputs, "data"), problem.leaves
 
 
 def zeros(shapes):

@@ -32,8 +32,27 @@ ENTRY %main (p: f32[]) -> f32[] {{
 
 
 def test_fused_and_asynchronous_collectives_count_once_a_trip():
-    assert find_collectives(PROGRAM, 4) == [
-        Collective("all-gather", "bf16", 2048, 4, 2 * 48, True),
-        Collective("collective-permute", "f32", 16, 2, 1, False),
-        Collective("reduce-scatter", "f32", 4096, 4, 1, False),
+    assert find_collectives(PROGRAM, {"data": 4}) == [
+        Collective("all-gather", "bf16", 2048, 4, 2 * 48, True, ("data",), "XLA"),
+        Collective("collective-permute", "f32", 16, 2, 1, False, ("data",), "XLA"),
+        Collective("reduce-scatter", "f32", 4096, 4, 1, False, ("data",), "XLA"),
+    ]
+
+
+# The GPU compiler merges several arrays into one asynchronous collective, whose result repeats its operands.
+ON_A_GPU = f"""
+ENTRY %main (p: f32[]) -> f32[] {{
+  %a = ((f32[512,1024], f32[512,1024]), (f32[2048,1024]{{1,0}}, f32[2048,1024])) all-gather-start(%x, %y), {GROUPS}
+  %b = ((f32[4096,1024]{{1,0}}), f32[1024,1024]{{1,0}}) reduce-scatter-start(%z), {GROUPS}
+  %c = (f32[1024,1024], f32[3072,1024]) all-reduce-start(%x, %y), {GROUPS}
+}}
+"""
+
+
+def test_asynchronous_collectives_of_a_gpu_have_their_true_sizes():
+    found = find_collectives(ON_A_GPU, {"replica": 2, "data": 4})
+    assert [(c.kind, c.bytes / 2**20, c.sent_bytes / 2**20, c.axes) for c in found] == [
+        ("all-gather", 16, 12, ("data",)),
+        ("all-reduce", 16, 24, ("data",)),
+        ("reduce-scatter", 16, 12, ("data",)),
     ]

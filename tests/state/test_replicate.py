@@ -20,9 +20,9 @@ def mesh():
 
 
 def compiled_text(replicated):
-    (program,) = replicated._programs.values()
-    (compiled,) = program.compiled.values()
-    return compiled.as_text()
+    (traced,) = replicated._programs.values()
+    (program,) = traced.programs.values()
+    return program.executable().compiled.as_text()
 
 
 def test_slices_collectives_and_results():

@@ -1,1 +1,1 @@
-"""The update-sharding pass: read a traced step, analyse it, and replay it for a mesh."""
+"""The compiler: from a program for one device to one for each device of a mesh, with every collective its own."""

@@ -1,50 +1,51 @@
-"""Join small collectives that do not depend on each other, and give each its implementation."""
+"""Join small collectives that do not depend on each other."""
 
 import heapq
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 
-from meshloom._compiler.collectives import Replicas
+from meshloom._compiler.collectives import Transfer
 from meshloom._graph.graph import Graph, Node, Value
 
 # Joining costs a copy, which for a large array takes longer than the message that it saves.
 _SMALL_BYTES = 2**18
 _BUCKET_BYTES = 2**22
+_JOINABLE = ("all_gather", "reduce_scatter", "all_reduce")
 
 
-def bucket(graph: Graph, replicas: Replicas) -> None:
-    methods = {
-        "all_gather": replicas.gather,
-        "reduce_scatter": replicas.reduce,
-        "all_reduce": replicas.all_reduce,
-    }
+def bucket(graph: Graph) -> None:
     needs = _dependencies(graph.nodes)
     depths: dict[Node, int] = {}
-    open_buckets: dict[Hashable, Node] = {}
-    joined: dict[Node, Node] = {}
+    buckets: list[list[Node]] = []
+    open_buckets: dict[Hashable, tuple[list[Node], int]] = {}
     for node in graph.nodes:
         for body in node.bodies:
-            bucket(body, replicas)
+            bucket(body)
         # Collectives with equally many others before them cannot depend on each other.
-        is_collective = node.name in methods and node.run is None
-        depths[node] = max((depths[other] for other in needs[node]), default=0) + is_collective
-        if not is_collective:
+        joins = isinstance(node.run, Transfer) and node.name in _JOINABLE
+        depths[node] = max((depths[other] for other in needs[node]), default=0) + joins
+        if not isinstance(node.run, Transfer) or not joins or node.outputs[0].nbytes > _SMALL_BYTES:
             continue
-        method, specs = methods[node.name], node.params["specs"]
-        node.run = lambda *arrays, method=method, specs=specs: method(arrays, specs)
-        on_other_axes = replicas.mesh.size > replicas.count if specs[0] is None else any(specs[0])
-        if node.outputs[0].nbytes > _SMALL_BYTES or (node.name == "all_reduce" and on_other_axes):
-            continue
-        key = node.name, depths[node], node.outputs[0].dtype
-        first = open_buckets.setdefault(key, node)
-        if first is not node:
-            joined[node] = first
-            first.inputs, first.outputs = first.inputs + node.inputs, first.outputs + node.outputs
-            first.params["specs"] += specs
-            if sum(value.nbytes for value in first.outputs) >= _BUCKET_BYTES:
-                del open_buckets[key]
+        (move,), (result,) = node.run.moves, node.outputs
+        key = move.kind, move.axes, move.combiner, depths[node], result.dtype
+        members, size = open_buckets.pop(key, ([], 0))
+        if not members:
+            buckets.append(members)
+        members.append(node)
+        if size + result.nbytes < _BUCKET_BYTES:
+            open_buckets[key] = members, size + result.nbytes
+    joined = {members[0]: _joined(members) for members in buckets if members[1:]}
     if joined:
-        graph.nodes = _in_order([node for node in graph.nodes if node not in joined])
+        gone = {node for members in buckets for node in members[1:]}
+        graph.nodes = _in_order([joined.get(node, node) for node in graph.nodes if node not in gone])
+
+
+def _joined(nodes: list[Node]) -> Node:
+    transfers = [node.run for node in nodes if isinstance(node.run, Transfer)]
+    moves, causes = (tuple(each) for each in zip(*((*t.moves, *t.causes) for t in transfers), strict=True))
+    inputs, outputs = [node.inputs[0] for node in nodes], [node.outputs[0] for node in nodes]
+    return Node(nodes[0].name, inputs, outputs, replace(transfers[0], moves=moves, causes=causes))
 
 
 def _dependencies(nodes: list[Node]) -> dict[Node, set[Node]]:

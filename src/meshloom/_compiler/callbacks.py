@@ -5,13 +5,13 @@ aborted the process.
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from meshloom import _cluster
+from meshloom._graph.binding import with_params
 from meshloom._graph.graph import Graph, Value
 from meshloom._layout.formats import spans_hosts
 
@@ -26,11 +26,8 @@ class HeldErrors:
 
     def __init__(self, graph: Graph) -> None:
         self._error: Exception | None = None
-        if any(node.name == "while" for node in graph.walk()):
-            return
-        for node in graph.walk():
-            if node.name in _CALLBACKS and node.run is not None:
-                node.run = partial(node.run, callback=self._guard(node.params["callback"], node.outputs))
+        if not any(node.name == "while" for node in graph.walk()):
+            self._guard_all(graph)
 
     def release(self, mesh: jax.sharding.Mesh) -> None:
         """Once a call has ended, raise its error, on every process so that all keep the same state."""
@@ -41,6 +38,13 @@ class HeldErrors:
         for rank, text in enumerate(texts):
             if text:
                 raise RuntimeError(f"A host callback failed on rank {rank} with {text}.")
+
+    def _guard_all(self, graph: Graph) -> None:
+        for position, node in enumerate(graph.nodes):
+            for body in node.bodies:
+                self._guard_all(body)
+            if node.name in _CALLBACKS:
+                graph.nodes[position] = with_params(node, callback=self._guard(node.params["callback"], node.outputs))
 
     def _guard(self, callback: Callable[..., Any], outputs: Sequence[Value]) -> Callable[..., Any]:
         def guarded(*arguments: Any) -> Any:

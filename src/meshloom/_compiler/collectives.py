@@ -1,211 +1,222 @@
-"""Move values between whole, sharded and one-row-a-replica, on tracers.
+"""Carry out moves on tiles, inside the one `shard_map` that a compiled step is."""
 
-Every `shard_map` that communicates is manual over the whole mesh: XLA's CPU backend aborts on a 16-bit reduction
-in one that is only partly manual.
-"""
-
-from collections.abc import Callable, Sequence, Set
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import NamedSharding, PartitionSpec
 
-from meshloom._compiler.specs import split_dim
-from meshloom._layout.formats import Format, Spec, spans_hosts, to_partition_spec
+from meshloom._compiler import halos
+from meshloom._compiler.placement import Sizes
+from meshloom._compiler.reshard import Move
+from meshloom._layout.formats import from_bits, is_key, to_bits
 
 
 @dataclass(frozen=True)
-class Replicas:
-    """The batch axis of a mesh. *Rows* are an array whose first dimension has a partial sum for each replica."""
+class Links:
+    """What the best form of a collective depends on."""
 
-    mesh: jax.sharding.Mesh
-    axis: str
-
-    @property
-    def count(self) -> int:
-        return self.mesh.shape.get(self.axis, 1)
+    sizes: Sizes
+    platform: str
+    across_hosts: bool
+    batch_axes: frozenset[str]
 
     @property
-    def platform(self) -> str:
-        return self.mesh.devices.flat[0].platform
+    def over_gloo(self) -> bool:
+        return self.platform == "cpu" and self.across_hosts
 
-    def spread(self, array: jax.Array, dim: int) -> jax.Array:
-        """Split `dim` over the replicas, and leave the other dimensions to XLA."""
-        spec = [self.axis if other == dim else PartitionSpec.UNCONSTRAINED for other in range(array.ndim)]
-        return lax.with_sharding_constraint(array, NamedSharding(self.mesh, PartitionSpec(*spec)))
 
-    def constrain(self, array: jax.Array, spec: Spec) -> jax.Array:
-        return lax.with_sharding_constraint(array, NamedSharding(self.mesh, to_partition_spec(spec)))
+@dataclass(frozen=True)
+class Transfer:
+    """Moves of one kind, on arrays of one dtype, that share a collective."""
 
-    def cut(self, array: Any, dim: int) -> jax.Array:
-        """`dim`, padded with zeros, as two dimensions: the replica and its share."""
-        share = -(-array.shape[dim] // self.count)
-        if gap := share * self.count - array.shape[dim]:
-            array = jnp.pad(array, [(0, gap * (other == dim)) for other in range(array.ndim)])
-        return self.spread(jnp.reshape(array, (*array.shape[:dim], self.count, share, *array.shape[dim + 1 :])), dim)
+    moves: tuple[Move, ...]
+    causes: tuple[str, ...]
+    """For each move, a leaf or a source line."""
+    links: Links
 
-    def zero_rows(self, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-        return self.spread(jnp.zeros((self.count, *shape), dtype), 0)
+    def __call__(self, *arrays: Any) -> list[Any]:
+        move, dtype = self.moves[0], arrays[0].dtype
+        group = _Group(move.axes, move.parts, self.links)
+        if move.kind == "reduce_scatter":
+            return group.reduce_scatter(self.moves, arrays)
+        if move.kind == "all_reduce":
+            return group.all_reduce(move.combiner, arrays)
+        if move.kind == "all_gather":
+            results = group.all_gather(self.moves, [group.to_wire(array) for array in arrays])
+        elif move.kind in ("all_to_all", "exchange"):
+            results = [_ONE_ARRAY[move.kind](group, move, group.to_wire(arrays[0]))]
+        else:
+            return [from_bits(_ONE_ARRAY[move.kind](group, move, to_bits(jnp.asarray(arrays[0]))), dtype)]
+        return [_from_wire(result, dtype) for result in results]
 
-    def rows_of_whole(self, array: jax.Array) -> jax.Array:
-        """Rows that sum to `array`: the first replica has it all."""
-        zeros = self.zero_rows(array.shape, array.dtype)
-        first = lax.broadcasted_iota(np.int32, zeros.shape, 0) == 0
-        return self.spread(lax.select(first, lax.broadcast(array, (self.count,)), zeros), 0)
 
-    def rows_of_shards(self, array: jax.Array, spec: Spec) -> jax.Array:
-        """Rows that sum to `array`: each replica has its own tile, so nothing is sent."""
-        split = self._split(array.shape, array.dtype, spec)
+@dataclass(frozen=True)
+class _Group:
+    """The devices that differ only along `axes`."""
 
-        def place(tile: jax.Array) -> jax.Array:
-            start = lax.axis_index(self.axis) * tile.shape[split.dim]
-            zeros = jnp.zeros(split.local_shape, tile.dtype)
-            return lax.dynamic_update_slice_in_dim(zeros, tile, start, split.dim)[None]
+    axes: tuple[str, ...]
+    parts: int
+    links: Links
 
-        rows = self._manually(place, (split.sharded,), split.rows)(split.format.pack(array))
-        return lax.slice(rows, (0,) * rows.ndim, (self.count, *array.shape))
+    def index(self) -> Any:
+        return lax.axis_index(self.axes)
 
-    def gather(self, arrays: Sequence[jax.Array], specs: Sequence[Spec]) -> list[jax.Array]:
-        """Make sharded arrays of one dtype whole on each replica, in one collective."""
-        splits = [self._split(array.shape, array.dtype, spec) for array, spec in zip(arrays, specs, strict=True)]
+    def all_gather(self, moves: Sequence[Move], tiles: Sequence[Any]) -> list[Any]:
+        if len(tiles) == 1:
+            stacks = [self._stacked(tiles[0])]
+        else:
+            stacks = _unflatten(self._stacked(jnp.concatenate([x.ravel() for x in tiles])), [x.shape for x in tiles])
 
-        def gather(*tiles: jax.Array) -> list[jax.Array]:
-            if len(tiles) == 1:
-                return [splits[0].join(self._all_gather(tiles[0]))]
-            joined = self._all_gather(jnp.concatenate([tile.ravel() for tile in tiles]))
-            pieces = _unflatten(joined, [tile.shape for tile in tiles])
-            return [split.join(piece) for split, piece in zip(splits, pieces, strict=True)]
+        def join(move: Move, stack: Any) -> Any:
+            shape = list(stack.shape[1:])
+            shape[move.dim] *= self.parts
+            return _resized(jnp.moveaxis(stack, 0, move.dim).reshape(shape), move.dim, move.after[move.dim])
 
-        run = self._manually(gather, tuple(s.sharded for s in splits), [s.whole for s in splits])
-        padded = run(*(split.format.pack(array) for split, array in zip(splits, arrays, strict=True)))
-        return [lax.slice(new, (0,) * new.ndim, old.shape) for new, old in zip(padded, arrays, strict=True)]
+        return list(map(join, moves, stacks))
 
-    def reduce(self, rows: Sequence[jax.Array], specs: Sequence[Spec]) -> list[jax.Array]:
-        """Sum rows of one dtype straight into shards, in one collective."""
-        splits = [self._split(row.shape[1:], row.dtype, spec) for row, spec in zip(rows, specs, strict=True)]
-
-        def reduce(*local: jax.Array) -> list[jax.Array]:
-            tiles = [split.separate(row[0]) for split, row in zip(splits, local, strict=True)]
-            if len(tiles) == 1:
-                return [self._scatter_sum(tiles[0])]
-            joined = jnp.concatenate([tile.reshape(self.count, -1) for tile in tiles], axis=1)
-            return _unflatten(self._scatter_sum(joined), [tile.shape[1:] for tile in tiles])
-
-        run = self._manually(reduce, tuple(s.rows for s in splits), [s.sharded for s in splits])
-        tiles = run(*(split.pad_rows(row) for split, row in zip(splits, rows, strict=True)))
-        return [split.format.unpack(tile) for split, tile in zip(splits, tiles, strict=True)]
-
-    def all_reduce(self, rows: Sequence[jax.Array], specs: Sequence[Spec | None]) -> list[jax.Array]:
-        """Sum rows of one dtype onto every replica, in one collective. Several must be on no other axis."""
-        if len(rows) == 1:
-            total = _widened(rows[0]).sum(0).astype(rows[0].dtype)
-            return [total if specs[0] is None else self.constrain(total, specs[0])]
-
-        def reduce(*local: jax.Array) -> list[jax.Array]:
-            joined = _widened(jnp.concatenate([row.ravel() for row in local]))
-            total = lax.psum(joined, self.axis).astype(local[0].dtype)
-            return _unflatten(total, [row.shape[1:] for row in local])
-
-        return self._manually(reduce, PartitionSpec(self.axis), PartitionSpec())(*rows)
-
-    def each(self, fn: Callable[..., Any], dims: Sequence[Any], arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """Rows of `fn`'s results on each replica's share of `dims`, which `cut` has made."""
-
-        def local(*shares: jax.Array) -> list[jax.Array]:
-            return [result[None] for result in fn(*map(jnp.squeeze, shares, dims))]
-
-        specs = tuple(PartitionSpec(*[None] * dim, self.axis) for dim in dims)
-        return self._manually(local, specs, PartitionSpec(self.axis), {self.axis})(*arrays)
-
-    @cached_property
-    def _over_gloo(self) -> bool:
-        return self.platform == "cpu" and spans_hosts(self.mesh)
-
-    def _all_gather(self, tile: jax.Array) -> jax.Array:
-        if self.platform == "cpu" and tile.dtype == jnp.bfloat16:
-            # XLA's CPU backend would widen it to float32 first.
-            return self._all_gather(tile.view(np.uint16)).view(tile.dtype)
-        if self._over_gloo and self.count == 2:
-            is_own = jnp.arange(2) == lax.axis_index(self.axis)
-            return jnp.where(is_own.reshape(2, *[1] * tile.ndim), tile[None], self._swap(tile)[None])
-        return lax.all_gather(tile, self.axis)
-
-    def _scatter_sum(self, tiles: jax.Array) -> jax.Array:
-        if not self._over_gloo:
-            return lax.psum_scatter(_widened(tiles), self.axis).astype(tiles.dtype)
-        if self.count == 2:
-            own = lax.axis_index(self.axis)
-            return lax.dynamic_index_in_dim(tiles, own, 0, False) + self._swap(
-                lax.dynamic_index_in_dim(tiles, 1 - own, 0, False)
+    def reduce_scatter(self, moves: Sequence[Move], arrays: Sequence[Any]) -> list[Any]:
+        def separate(move: Move, array: Any) -> Any:
+            array = _resized(array, move.dim, self.parts * move.after[move.dim])
+            return jnp.moveaxis(
+                array.reshape(*move.after[: move.dim], self.parts, *move.after[move.dim :]), move.dim, 0
             )
+
+        stacks = list(map(separate, moves, arrays))
+        if len(stacks) == 1:
+            return [self._scatter_sum(stacks[0])]
+        joined = jnp.concatenate([stack.reshape(self.parts, -1) for stack in stacks], axis=1)
+        return _unflatten(self._scatter_sum(joined), [move.after for move in moves])
+
+    def all_reduce(self, combiner: str, arrays: Sequence[Any]) -> list[Any]:
+        dtype, bits = arrays[0].dtype, list(map(to_bits, arrays))
+        joined = bits[0] if len(bits) == 1 else jnp.concatenate([array.ravel() for array in bits])
+        total = self._combined(combiner, joined).astype(joined.dtype)
+        totals = [total] if len(bits) == 1 else _unflatten(total, [array.shape for array in bits])
+        return [from_bits(each, dtype) for each in totals]
+
+    def all_to_all(self, move: Move, tile: Any) -> Any:
+        tile = _resized(tile, move.onto, self.parts * move.after[move.onto])
+        return _resized(
+            lax.all_to_all(tile, self.axes, move.onto, move.dim, tiled=True), move.dim, move.after[move.dim]
+        )
+
+    def own_part(self, move: Move, array: Any) -> Any:
+        length = move.after[move.dim]
+        return lax.dynamic_slice_in_dim(
+            _resized(array, move.dim, self.parts * length), self.index() * length, length, move.dim
+        )
+
+    def embed(self, move: Move, tile: Any) -> Any:
+        shape = list(tile.shape)
+        shape[move.dim] *= self.parts
+        start = self.index() * tile.shape[move.dim]
+        array = lax.dynamic_update_slice_in_dim(jnp.zeros(shape, tile.dtype), tile, start, move.dim)
+        return _resized(array, move.dim, move.after[move.dim])
+
+    def permute(self, array: Any, pairs: Sequence[tuple[int, int]]) -> Any:
+        # `ppermute` numbers the devices in the order of the mesh, whatever the order of its axes.
+        ordered = tuple(axis for axis in self.links.sizes if axis in self.axes)
+        numbers = np.arange(self.parts).reshape([self.links.sizes[axis] for axis in ordered])
+        place = numbers.transpose([ordered.index(axis) for axis in self.axes]).ravel().tolist()
+        return lax.ppermute(array, ordered, [(place[sender], place[receiver]) for sender, receiver in pairs])
+
+    def to_wire(self, array: Any) -> Any:
+        """XLA corrupts memory on types narrower than a byte, and on CPU widens narrow floats unless they are bits."""
+        array = to_bits(jnp.asarray(array))
+        if _bits(array.dtype) < 8:
+            return array.astype(np.int8 if jnp.issubdtype(array.dtype, jnp.integer) else np.float16)
+        narrow_float = jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize < 4
+        if narrow_float and self.links.platform == "cpu" and array.dtype != np.float16:
+            return array.view(f"uint{_bits(array.dtype)}")
+        return array
+
+    def _stacked(self, tile: Any) -> Any:
+        if self.links.over_gloo and self.parts == 2:
+            is_own = lax.iota(np.int32, 2) == self.index()
+            return jnp.where(is_own.reshape(2, *[1] * tile.ndim), tile[None], self._swap(tile)[None])
+        return lax.all_gather(tile, self.axes)
+
+    def _scatter_sum(self, stack: Any) -> Any:
+        if not self.links.over_gloo:
+            return lax.psum_scatter(_widened(stack), self.axes).astype(stack.dtype)
+        sendable = stack if stack.dtype == jnp.bfloat16 else _widened(stack)
+        if self.parts == 2:
+            own, other = (lax.dynamic_index_in_dim(sendable, i, 0, False) for i in (self.index(), 1 - self.index()))
+            return (own + self._swap(other)).astype(stack.dtype)
         # Gloo's reduce-scatter is slower than sending each tile to its owner.
-        return _widened(lax.all_to_all(tiles, self.axis, 0, 0)).sum(0).astype(tiles.dtype)
+        return _widened(lax.all_to_all(sendable, self.axes, 0, 0)).sum(0).astype(stack.dtype)
 
-    def _swap(self, array: jax.Array) -> jax.Array:
-        """Between two replicas one exchange takes fewer round trips and copies than Gloo's collectives."""
-        return lax.ppermute(array, self.axis, [(0, 1), (1, 0)])
+    def _swap(self, array: Any) -> Any:
+        """Between two devices one exchange takes fewer round trips and copies than Gloo's collectives."""
+        return self.permute(array, [(0, 1), (1, 0)])
 
-    def _manually(
-        self, fn: Callable[..., Any], inputs: Any, outputs: Any, axes: Set[str] = frozenset()
-    ) -> Callable[..., Any]:
-        return jax.shard_map(fn, mesh=self.mesh, in_specs=inputs, out_specs=outputs, axis_names=axes, check_vma=False)
-
-    def _split(self, shape: tuple[int, ...], dtype: Any, spec: Spec) -> "_Split":
-        dim = split_dim(spec, self.axis)
-        assert dim is not None
-        # Tiles are neighbours only if the batch axis is the last on its dimension.
-        axes = spec[dim][: spec[dim].index(self.axis) + 1]
-        return _Split(Format(shape, dtype, self.mesh, (*spec[:dim], axes, *spec[dim + 1 :])), dim, self)
-
-
-@dataclass(frozen=True)
-class _Split:
-    """An array whose dimension `dim` is split over the replicas."""
-
-    format: Format
-    dim: int
-    replicas: Replicas
-
-    @property
-    def sharded(self) -> PartitionSpec:
-        return to_partition_spec(self.format.spec)
-
-    @property
-    def whole(self) -> PartitionSpec:
-        axis = self.replicas.axis
-        return to_partition_spec(tuple(tuple(name for name in axes if name != axis) for axes in self.format.spec))
-
-    @property
-    def rows(self) -> PartitionSpec:
-        return PartitionSpec(self.replicas.axis, *self.whole)
-
-    @property
-    def local_shape(self) -> tuple[int, ...]:
-        tile = self.format.tile_shape
-        return (*tile[: self.dim], tile[self.dim] * self.replicas.count, *tile[self.dim + 1 :])
-
-    def pad_rows(self, rows: jax.Array) -> jax.Array:
-        gaps = [(0, full - size) for full, size in zip(self.format.stored.shape, self.format.shape, strict=True)]
-        return jnp.pad(rows, [(0, 0), *gaps]) if any(gap for _, gap in gaps) else rows
-
-    def join(self, tiles: jax.Array) -> jax.Array:
-        return jnp.moveaxis(tiles, 0, self.dim).reshape(self.local_shape)
-
-    def separate(self, array: jax.Array) -> jax.Array:
-        tile = self.format.tile_shape
-        return jnp.moveaxis(array.reshape(*tile[: self.dim], self.replicas.count, *tile[self.dim :]), self.dim, 0)
+    def _combined(self, combiner: str, array: Any) -> Any:
+        if combiner == "sum":
+            # Across a model axis, accelerators add the bfloat16 products of activations at their own width.
+            narrow = self.links.platform != "cpu" and self.links.batch_axes.isdisjoint(self.axes)
+            return lax.psum(array if narrow and array.dtype == jnp.bfloat16 else _widened(array), self.axes)
+        if array.dtype == np.bool_ and combiner != "xor":
+            combiner = "max" if combiner in ("or", "max") else "min"
+        array = _widened(array)
+        if combiner not in ("max", "min"):
+            return getattr(lax, f"reduce_{combiner}")(lax.all_gather(array, self.axes), (0,))
+        extreme = partial(lax.pmax if combiner == "max" else lax.pmin, axis_name=self.axes)
+        if not jnp.issubdtype(array.dtype, jnp.floating):
+            return extreme(array)
+        # XLA's own all-reduce drops NaN, so floats travel as integers of the same order, with NaN at the end that wins.
+        integers = np.iinfo(f"int{_bits(array.dtype)}")
+        winner = np.array(integers.max if combiner == "max" else integers.min, integers.dtype)
+        ordered = jnp.where(jnp.isnan(array), winner, _flip_negatives(array.view(integers.dtype)))
+        return _flip_negatives(extreme(ordered)).view(array.dtype)
 
 
-def _unflatten(joined: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
-    pieces = lax.split(joined, [int(np.prod(shape)) for shape in shapes], axis=joined.ndim - 1)
-    return [piece.reshape((*joined.shape[:-1], *shape)) for piece, shape in zip(pieces, shapes, strict=True)]
+_ONE_ARRAY: dict[str, Callable[[_Group, Move, Any], Any]] = {
+    "all_to_all": _Group.all_to_all,
+    "embed": _Group.embed,
+    "exchange": lambda group, move, tile: halos.exchange(move, tile, group.index(), group.permute),
+    "realign": lambda group, move, tile: halos.exchange(move, tile, group.index(), group.permute),
+    "first": lambda group, move, array: lax.select(group.index() == 0, array, jnp.zeros_like(array)),
+    "offer": lambda group, move, tile: halos.offer(move, tile, group.index()),
+    "reshape": lambda group, move, tile: tile.reshape(*move.after, *tile.shape[len(move.before) :]),
+    "slice": _Group.own_part,
+    "window": lambda group, move, array: halos.local_window(move, array, group.index()),
+}
 
 
-def _widened(array: jax.Array) -> jax.Array:
-    """One device sums 16-bit numbers in 32 bits, so the replicas do too."""
-    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+def _from_wire(array: Any, dtype: Any) -> Any:
+    if is_key(dtype):
+        return from_bits(array, dtype)
+    return array.astype(dtype) if _bits(dtype) < 8 else array.view(dtype)
+
+
+def _bits(dtype: Any) -> int:
+    return jax.dtypes.itemsize_bits(dtype)
+
+
+def _widened(array: Any) -> Any:
+    """One device sums narrow numbers in 32 bits, so the mesh does too."""
+    if array.dtype.itemsize >= 4:
+        return array
+    return array.astype(np.float32 if jnp.issubdtype(array.dtype, jnp.floating) else np.int32)
+
+
+def _flip_negatives(bits: Any) -> Any:
+    return jnp.where(bits < 0, bits ^ np.array(np.iinfo(bits.dtype).max, bits.dtype), bits)
+
+
+def _resized(array: Any, dim: int, length: int) -> Any:
+    """With padding added or cut off."""
+    if array.shape[dim] > length:
+        return lax.slice_in_dim(array, 0, length, axis=dim)
+    return halos.padded(array, dim, 0, length - array.shape[dim])
+
+
+def _unflatten(joined: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    pieces = lax.split(joined, list(map(math.prod, shapes)), axis=joined.ndim - 1)
+    return [lax.reshape(piece, (*joined.shape[:-1], *shape)) for piece, shape in zip(pieces, shapes, strict=True)]

@@ -1,9 +1,16 @@
-"""Read the collectives out of a compiled program's text."""
+"""Read the collectives and the memory out of a compiled program."""
 
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import numpy as np
+
+LABEL = "meshloom_collective_"
+"""With a number, the name of a planned collective in the compiled program."""
 
 _KINDS = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute|collective-broadcast"
 _COLLECTIVE = re.compile(rf"= (?P<result>.*?) (?P<kind>{_KINDS})(?P<start>-start)?\(")
@@ -11,7 +18,15 @@ _HEADER = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLED = re.compile(r"\b(body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%?[\w.\-]+)")
 _TRIPS = re.compile(r'known_trip_count"?:\{"?n"?:"?(\d+)')
+_LABEL = re.compile(rf"{LABEL}(\d+)")
+_CAUSES_SHOWN = 3
 _CHAIN = re.compile(r'\bchain_id="(\d+)"')
+
+
+@dataclass(frozen=True)
+class Planned:
+    axes: tuple[str, ...]
+    causes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -25,10 +40,33 @@ class Collective:
     count: int
     """How often a step runs it. A loop of unknown length counts once."""
     in_loop: bool
+    axes: tuple[str, ...] = ()
+    """The mesh axes along which the devices of a group lie."""
+    cause: str = ""
+    """The leaves that it moves or is the gradient of, or the lines of the step that need it."""
+
+    @property
+    def sent_bytes(self) -> int:
+        """What one device sends each time. An all-reduce goes round a ring twice."""
+        if self.kind in ("collective-permute", "collective-broadcast"):
+            return self.bytes
+        return (2 if self.kind == "all-reduce" else 1) * self.bytes * (self.devices - 1) // self.devices
 
 
-def find_collectives(text: str, devices: int, *, outer_loops: int = 0) -> list[Collective]:
-    """`outer_loops` is how many enclosing loops stand for the steps themselves."""
+def peak_bytes(compiled: jax.stages.Compiled, platform: str) -> int | None:
+    memory = compiled.memory_analysis()
+    if memory is None:
+        return None
+    if platform == "tpu":
+        return memory.peak_memory_in_bytes
+    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
+    return held - memory.alias_size_in_bytes
+
+
+def find_collectives(
+    text: str, mesh: Mapping[str, int], plan: Sequence[Planned] = (), *, outer_loops: int = 0
+) -> list[Collective]:
+    """`plan` has those that the compiler wrote. `outer_loops` is how many loops stand for the steps themselves."""
     computations: dict[str, list[str]] = {}
     entry, lines = "", []  # type: str, list[str]
     for line in text.splitlines():
@@ -38,8 +76,8 @@ def find_collectives(text: str, devices: int, *, outer_loops: int = 0) -> list[C
         else:
             lines.append(line)
 
-    found: Counter[tuple[str, str, int, int, bool]] = Counter()
-
+    found: Counter[Collective] = Counter()
+    causes: dict[Collective, dict[str, None]] = {}
     seen: set[tuple[str, str, str]] = set()
 
     def visit(name: str, times: int, depth: int, body: str) -> None:
@@ -50,11 +88,15 @@ def find_collectives(text: str, devices: int, *, outer_loops: int = 0) -> list[C
                     if (body, match["kind"], chain[1]) in seen:
                         continue
                     seen.add((body, match["kind"], chain[1]))
-                group = _group_size(line, devices)
+                group = _group_size(line, math.prod(mesh.values()))
                 kind, dtype, size = _payload(match, group)
                 # It also writes some reduce-scatters as a fusion of an all-reduce and a slice.
                 kind = "reduce-scatter" if name.startswith("all-reduce-scatter") else kind
-                found[kind, dtype, size, group, depth > outer_loops] += times
+                planned = plan[int(label[1])] if plan and (label := _LABEL.search(line)) else None
+                axes = _group_axes(line, mesh) or (planned.axes if planned else ())
+                collective = Collective(kind, dtype, size, group, 1, depth > outer_loops, axes)
+                found[collective] += times
+                causes.setdefault(collective, {}).update(dict.fromkeys(planned.causes if planned else ["XLA"]))
                 continue
             for role, names in _CALLED.findall(line):
                 for called in re.findall(r"[\w.\-]+", names):
@@ -64,9 +106,7 @@ def find_collectives(text: str, devices: int, *, outer_loops: int = 0) -> list[C
                         visit(called, times, depth, body)
 
     visit(entry, 1, 0, entry)
-    listed = [
-        Collective(kind, dtype, size, group, n, in_loop) for (kind, dtype, size, group, in_loop), n in found.items()
-    ]
+    listed = [replace(each, count=count, cause=_some(list(causes[each]))) for each, count in found.items()]
     return sorted(listed, key=lambda collective: (collective.kind, -collective.bytes))
 
 
@@ -81,15 +121,42 @@ def _trips(loop: str, computations: dict[str, list[str]]) -> int:
     return int(limit[1]) if limit else 1
 
 
+def _some(causes: list[str]) -> str:
+    more = len(causes) - _CAUSES_SHOWN
+    return ", ".join(causes[:_CAUSES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+
+
 def _payload(match: re.Match[str], group: int) -> tuple[str, str, int]:
+    kind, result = match["kind"], match["result"]
+    if match["start"] and kind != "all-reduce":
+        # An asynchronous start gives its operands, its results and some state of its own. Each may be a tuple.
+        result = _elements(result)[1]
     arrays = [
         (math.prod(int(size) for size in shape.split(",") if size) * int(bits or 8) // 8, dtype)
-        for dtype, bits, shape in _ARRAY.findall(match["result"])
+        for dtype, bits, shape in _ARRAY.findall(result)
     ]
-    kind, (largest, dtype) = match["kind"], max(arrays)
-    # The result of an asynchronous start repeats its operand.
-    size = largest if match["start"] and kind != "all-reduce" else sum(size for size, _ in arrays)
-    return kind, dtype, size * (group if kind == "reduce-scatter" else 1)
+    return kind, max(arrays)[1], sum(size for size, _ in arrays) * (group if kind == "reduce-scatter" else 1)
+
+
+def _elements(shape: str) -> list[str]:
+    elements, depth = [""], 0
+    for character in shape[1:-1]:
+        depth += (character in "([{") - (character in ")]}")
+        if character == "," and not depth:
+            elements.append("")
+        else:
+            elements[-1] += character
+    return elements
+
+
+def _group_axes(line: str, mesh: Mapping[str, int]) -> tuple[str, ...]:
+    """Where the program lists the devices of its groups, the axes along which those differ."""
+    listed = re.search(r"(?:replica_groups|source_target_pairs)=\{(\{[\d,{}]+\})\}", line)
+    differ = np.zeros(len(mesh), bool)
+    for group in re.findall(r"[\d,]*\d", listed[1] if listed else ""):
+        places = np.array(np.unravel_index(list(map(int, group.split(","))), tuple(mesh.values())))
+        differ |= (places != places[:, :1]).any(axis=1)
+    return tuple(axis for axis, flag in zip(mesh, differ, strict=True) if flag)
 
 
 def _group_size(line: str, devices: int) -> int:

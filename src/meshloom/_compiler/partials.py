@@ -1,10 +1,14 @@
-"""Decide how far each sum over the batch travels as one partial sum a replica before it is reduced."""
+"""Decide how far each partial sum travels before it is reduced: only as far as saves traffic and changes no number."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from meshloom._compiler.batch_flow import BatchFlow
+import jax.numpy as jnp
+import numpy as np
+
+from meshloom._compiler.findings import Findings, Instance, reduced_axes
+from meshloom._compiler.placement import without
 from meshloom._graph.graph import Graph, Node, Value
 
 _REARRANGING = frozenset(["copy", "reshape", "sharding_constraint", "squeeze", "transpose"])
@@ -13,7 +17,7 @@ _REARRANGING = frozenset(["copy", "reshape", "sharding_constraint", "squeeze", "
 _ALL = slice(None)
 _LINEAR = {
     **dict.fromkeys(_REARRANGING, _ALL),
-    **dict.fromkeys(["add", "add_any", "sub", "neg", "concatenate", "stack", "unstack", "pad", "split"], _ALL),
+    **dict.fromkeys(["add", "add_any", "sub", "neg", "concatenate", "pad"], _ALL),
     **dict.fromkeys(["slice", "rev", "reduce_sum", "broadcast_in_dim", "convert_element_type"], _ALL),
     **dict.fromkeys(["div", "dynamic_slice"], slice(1)),
     "dynamic_update_slice": slice(2),
@@ -21,100 +25,146 @@ _LINEAR = {
     "select_n": slice(1, None),
 }
 _BILINEAR = frozenset(["mul", "dot_general"])
+_JOINING = frozenset(["concatenate", "pad", "dynamic_update_slice", "scatter-add"])
+# A scale that is zero or infinite can make NaN of partial sums whose total it makes infinite. Below this size, and
+# outside loops, a second reduction costs too little to accept that.
+_WORTH_SCALING = 2**14
 
 
 @dataclass
 class Partials:
-    values: set[Value] = field(default_factory=set)
-    """The values that are computed as a partial sum on each replica."""
-    reduced: set[Value] = field(default_factory=set)
-    """Those that are reduced where they are made. The others are handed on unreduced."""
-    linear: dict[Node, Sequence[int]] = field(default_factory=dict)
-    """The nodes that compute on partial sums, with the inputs that they take as such."""
+    """By value, mesh axes."""
 
-    def travels(self, value: Value) -> bool:
-        return value in self.values and value not in self.reduced
+    made: dict[Value, frozenset[str]] = field(default_factory=dict)
+    """Those over which it is computed as a partial sum."""
+    travelling: dict[Value, frozenset[str]] = field(default_factory=dict)
+    """Those of them over which it is handed on so. It is reduced over the others where it is made."""
+    carried: dict[Node, dict[int, frozenset[str]]] = field(default_factory=dict)
+    """For a node that computes on partial sums, the axes by operand."""
+    absorbed: dict[Node, dict[int, frozenset[str]]] = field(default_factory=dict)
+
+    def instance(self, node: Node, found: Findings) -> Instance:
+        """The node's split, less the axes that its partial sums need."""
+        if node not in self.carried:
+            return Instance(found.choices[node], absorbed=self.absorbed.get(node, {}))
+        gone = frozenset().union(*self.carried[node].values())
+        choice = {factor: without(axes, gone) for factor, axes in found.choices[node].items()}
+        return Instance(found.allowed(node, choice), self.carried[node])
 
 
-def find_partials(graph: Graph, flow: BatchFlow, *, layerwise: bool) -> Partials:
+def find_partials(graph: Graph, found: Findings) -> Partials:
+    sums: dict[str, set[Node]] = defaultdict(set)
+    for node, choice in found.choices.items():
+        if choice and node.outputs and node.outputs[0].is_float:
+            result = found.result(node, Instance(choice))
+            for axis in reduced_axes(choice) if result.combiner == "sum" else ():
+                sums[axis].add(node)
+    partials = Partials()
+    for axis, nodes in sums.items():
+        search = _settle(graph, found, axis, nodes)
+        for value in search.order:
+            partials.made[value] = partials.made.get(value, frozenset()) | {axis}
+            if search.travels(value):
+                partials.travelling[value] = partials.travelling.get(value, frozenset()) | {axis}
+        for node, taken in search.linear.items():
+            for position in taken if node not in nodes else ():
+                carried = partials.carried.setdefault(node, {})
+                carried[position] = carried.get(position, frozenset()) | {axis}
+    return partials
+
+
+def _settle(graph: Graph, found: Findings, axis: str, sums: set[Node]) -> "_Search":
     """Begin with every sum travelling as far as it can, and stop each that cannot go on or gains nothing."""
-    stopped = set(graph.outputs)
+    split = {value for value in found.placements if axis in found.firm_axes(value)} | found.inside_experts
+    stopped = {*graph.outputs, *split}
     while True:
-        search = _Search(flow, stopped, layerwise)
-        search.visit(graph)
+        search = _Search(found, sums, split, stopped)
+        search.visit(graph, in_loop=False)
         more = search.blocked or search.pointless()
         if not more:
-            return search.partials
+            return search
         stopped |= more
 
 
 class _Search:
-    def __init__(self, flow: BatchFlow, stopped: set[Value], layerwise: bool) -> None:
-        self.flow, self.layerwise = flow, layerwise
-        self.partials = Partials(reduced=set(stopped))
+    """For one axis. `split` has the values that the axis splits for more than storage."""
+
+    def __init__(self, found: Findings, sums: set[Node], split: set[Value], stopped: set[Value]) -> None:
+        self.found, self.sums, self.split, self.stopped = found, sums, split, stopped
+        self.linear: dict[Node, Sequence[int]] = {}
         self.blocked: set[Value] = set()
         self.uses: dict[Value, dict[Node, None]] = defaultdict(dict)
         self.order: dict[Value, None] = {}
+        """The partial sums, in the order in which they are made."""
         # Where a value leaves a body: the value that it becomes, or None if a loop collects it.
         self.exits: dict[Value, Value | None] = {}
 
     def travels(self, value: Value) -> bool:
-        return self.partials.travels(value) and value not in self.blocked
+        return value in self.order and value not in self.stopped and value not in self.blocked
 
     def add(self, *values: Value) -> None:
-        self.partials.values.update(values)
         self.order.update(dict.fromkeys(values))
 
     def block(self, *values: Value) -> None:
         self.blocked.update(value for value in values if self.travels(value))
 
-    def visit(self, graph: Graph) -> None:
+    def visit(self, graph: Graph, *, in_loop: bool) -> None:
         for node in graph.nodes:
             if node.bodies:
-                self.visit_bodies(node)
+                self.visit_bodies(node, in_loop or node.name != "cond")
                 continue
-            taken = self.linear_inputs(node)
+            if node not in self.sums and self.order.keys().isdisjoint(node.inputs):
+                continue
+            taken = self.linear_inputs(node, in_loop)
             self.block(*(value for i, value in enumerate(node.inputs) if i not in taken))
-            if node in self.flow.sums or any(self.travels(node.inputs[i]) for i in taken):
-                self.partials.linear[node] = taken
+            if node in self.sums or any(self.travels(node.inputs[i]) for i in taken):
+                self.linear[node] = taken
                 self.add(*node.outputs)
                 for i in taken:
                     self.uses[node.inputs[i]][node] = None
 
-    def linear_inputs(self, node: Node) -> Sequence[int]:
-        if node in self.flow.sums:
-            return [0] if node.name.startswith("scatter") else []
+    def linear_inputs(self, node: Node, in_loop: bool) -> Sequence[int]:
+        if node in self.sums:
+            addend = self.found.factors[node].addend
+            return [] if addend is None else [addend]
         travelling = [i for i, value in enumerate(node.inputs) if self.travels(value)]
-        if not travelling or any(value in self.flow.dims for value in node.inputs + node.outputs):
+        if not travelling or not self.split.isdisjoint(node.inputs + node.outputs) or len(node.outputs) != 1:
             return []
-        if not all(value.is_float and value.size for value in node.outputs):
+        largest = max(travelling, key=lambda i: node.inputs[i].size)
+        operand, (result,) = node.inputs[largest], node.outputs
+        if not result.is_float or not result.size or (result.size > operand.size and node.name not in _JOINING):
             return []
-        if node.name in _BILINEAR:
-            return [max(travelling, key=lambda i: node.inputs[i].size)]
-        if node.name == "broadcast_in_dim" and node.outputs[0].size > node.inputs[0].size:
+        # One device rounds a sum to float16, where it may overflow, before it does anything else with it.
+        if operand.dtype.itemsize < 4 and operand.dtype != jnp.bfloat16 and node.name not in _REARRANGING:
             return []
-        return range(len(node.inputs))[_LINEAR.get(node.name, slice(0))]
+        if result.dtype != operand.dtype and not _widens(node):
+            return []
+        if node.name in ("div", *_BILINEAR):
+            scale = node.inputs[1 if node.name == "div" else 1 - largest]
+            worthwhile = operand.nbytes >= _WORTH_SCALING or (in_loop and operand.size > 1)
+            if not (worthwhile or _is_ordinary(scale)) or (node.name == "dot_general" and result.dtype.itemsize < 4):
+                return []
+        return [largest] if node.name in _BILINEAR else range(len(node.inputs))[_LINEAR.get(node.name, slice(0))]
 
-    def visit_bodies(self, node: Node) -> None:
+    def visit_bodies(self, node: Node, in_loop: bool) -> None:
         self.block(*node.inputs[node.carries :])
-        seen = -1
-        while seen != len(self.partials.values):
-            seen = len(self.partials.values)
+        grew = True
+        while grew:
             for body in node.bodies:
-                self.visit(body)
+                self.visit(body, in_loop=in_loop)
             grew = False
             for first, top, end, last in node.carried():
-                closed = top in self.flow.dims or top in self.partials.reduced or top in self.blocked
-                if closed:
+                if top in self.stopped or top in self.blocked:
                     self.block(first, end)
                 elif self.travels(first) or self.travels(end):
-                    grew |= top not in self.partials.values
+                    grew |= top not in self.order
                     self.add(top, last)
                     self.exits[first] = self.exits[end] = None
-            if not grew:
-                break
+        if node.name == "while":
+            self.block(*node.bodies[0].outputs)
         for result, options in [*((stack, [piece]) for stack, piece in node.stacked()), *node.chosen()]:
-            if result in self.flow.dims or (self.layerwise and node.name == "scan" and options[0].size > 1):
+            by_layer = self.found.roles.layerwise and node.name == "scan" and options[0].size > 1
+            if result in self.split or by_layer or not result.size:
                 self.block(*options)
             elif any(map(self.travels, options)):
                 self.add(result)
@@ -139,11 +189,20 @@ class _Search:
         return found
 
     def merges_in(self, node: Node) -> bool:
-        taken = {node.inputs[i] for i in self.partials.linear[node]}
-        return sum(map(self.travels, taken)) + (node in self.flow.sums) > 1
+        taken = {node.inputs[i] for i in self.linear[node]}
+        return sum(map(self.travels, taken)) + (node in self.sums) > 1
+
+
+def _widens(node: Node) -> bool:
+    old, new = node.inputs[0].dtype, node.outputs[0].dtype
+    return node.name == "convert_element_type" and new.itemsize > old.itemsize and old.kind != "c"
+
+
+def _is_ordinary(scale: Value) -> bool:
+    """Whether it is a constant that is finite and not zero."""
+    return scale.constant is not None and not scale.shape and bool(np.isfinite(scale.constant) and scale.constant != 0)
 
 
 def _costs_nothing(node: Node) -> bool:
     """These bring a gradient to its weight's shape and precision, in which it is best reduced."""
-    widens = node.name == "convert_element_type" and node.outputs[0].nbytes >= node.inputs[0].nbytes
-    return widens or node.name in _REARRANGING or node.name == "reduce_sum"
+    return _widens(node) or node.name in _REARRANGING or node.name == "reduce_sum"

@@ -1,10 +1,10 @@
 """Rearrange a graph so that each weight reaches the batch under one name, and is gathered once."""
 
 from collections.abc import Container
+from dataclasses import replace
 from typing import Any
 
-from jax import lax
-
+from meshloom._compiler.findings import Findings
 from meshloom._graph.graph import Graph, Node, Value, prune, substitute
 
 
@@ -14,25 +14,31 @@ def narrows(node: Node) -> bool:
     return node.inputs[0].is_float and node.outputs[0].is_float and node.outputs[0].nbytes < node.inputs[0].nbytes
 
 
-def tidy(graph: Graph, batch: Container[Value], *, layerwise: bool) -> None:
-    """Only values outside `batch` change."""
+def hoist_reshapes(graph: Graph) -> None:
+    """Cut a batch into microbatches before the loop that indexes them, so that it is moved only once."""
+    nodes: list[Node] = []
+    for node in graph.nodes:
+        for body in node.bodies:
+            hoist_reshapes(body)
+            local = {*body.inputs, *(value for inner in body.nodes for value in inner.outputs)}
+            nodes += [inner for inner in body.nodes if inner.name == "reshape" and inner.inputs[0] not in local]
+            body.nodes = [inner for inner in body.nodes if inner.name != "reshape" or inner.inputs[0] in local]
+        nodes.append(node)
+    graph.nodes = nodes
+
+
+def tidy(graph: Graph, found: Findings) -> bool:
+    """Returns whether anything may have changed."""
+    batch = set(filter(found.is_active, found.placements))
+    if not any(node.name in ("remat_barrier", "scan") or narrows(node) for node in graph.walk()):
+        return False
     _skip_barriers(graph, batch)
-    _hoist_casts(graph, batch, layerwise)
+    _hoist_casts(graph, batch, found.roles.layerwise)
     aliases: dict[Value, Value] = {}
     _find_repeats(graph, batch, {}, aliases)
     substitute(graph, aliases)
     prune(graph)
-
-
-def cast_after_gathering(graph: Graph) -> None:
-    """In a rewritten graph, gather a weight that is needed in two precisions in the wider one only."""
-    gathers = {node.inputs[0]: node for node in graph.nodes if node.name == "all_gather" and node.run is None}
-    for node in graph.nodes:
-        if narrows(node) and node.inputs[0] in gathers and node.outputs[0] in gathers:
-            # The wide gather comes before the cast, as a gather directly follows the making of its input.
-            wide, narrow = gathers[node.inputs[0]], gathers[node.outputs[0]]
-            narrow.name, narrow.inputs, narrow.run = node.name, list(wide.outputs), node.run
-    prune(graph)
+    return True
 
 
 def _skip_barriers(graph: Graph, batch: Container[Value]) -> None:
@@ -62,7 +68,8 @@ def _hoist_casts(graph: Graph, batch: Container[Value], layerwise: bool) -> None
                 elif inner.inputs[0] not in local:
                     nodes.append(inner)
                 elif inner.inputs[0] in stacks:
-                    nodes.append(_cast(stacks[inner.inputs[0]], inner.outputs[0].dtype))
+                    stack = stacks[inner.inputs[0]]
+                    nodes.append(replace(inner, inputs=[stack], outputs=[Value(stack.shape, inner.outputs[0].dtype)]))
                     node.inputs = [*node.inputs, *nodes[-1].outputs]
                     body.inputs = [*body.inputs, *inner.outputs]
                 else:
@@ -72,17 +79,12 @@ def _hoist_casts(graph: Graph, batch: Container[Value], layerwise: bool) -> None
     graph.nodes = nodes
 
 
-def _cast(value: Value, dtype: Any) -> Node:
-    result = Value(value.shape, dtype)
-    return Node("convert_element_type", [value], [result], lambda x: [lax.convert_element_type(x, dtype)])
-
-
 def _find_repeats(
     graph: Graph, batch: Container[Value], seen: dict[tuple[Value, Any], Value], aliases: dict[Value, Value]
 ) -> None:
     """Find casts made twice, and stacks that a scan only hands through."""
     for node in graph.nodes:
-        if narrows(node) and node.inputs[0] not in batch:
+        if narrows(node) and node.inputs[0] not in batch and not node.manual:
             source, result = aliases.get(node.inputs[0], node.inputs[0]), node.outputs[0]
             earlier = seen.setdefault((source, result.dtype), result)
             if earlier is not result:

@@ -49,7 +49,7 @@ class Batch:
         """The same text on processes whose batches have the same paths, shapes and types."""
         return _describe(self.signature)
 
-    def formats(self, mesh: Mesh, axis: str, layouts: Any) -> list[Format]:
+    def formats(self, mesh: Mesh, axes: tuple[str, ...], layouts: Any) -> list[Format]:
         """How each leaf is split: as `layouts` says, or else on its first dimension."""
         paths = flatten_with_paths(self.structure.unflatten(self.leaves))[0]
         shapes = [tuple(leaf.shape) for leaf in self.leaves]
@@ -62,7 +62,7 @@ class Batch:
                 formats.append(Format.of(shape, leaf.dtype, sharding))
             else:
                 split = bool(shape) and not is_key(leaf.dtype)
-                spec = tuple((axis,) if split and not dim and axis in mesh.shape else () for dim in range(len(shape)))
+                spec = tuple(axes if split and not dim else () for dim in range(len(shape)))
                 formats.append(Format(shape, leaf.dtype, mesh.jax_mesh, spec))
                 if split:
                     rows[path] = shape[0]

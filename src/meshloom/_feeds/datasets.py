@@ -162,7 +162,7 @@ class Shards:
         if batch is None or any(leaf.shape[:1] == (0,) for leaf in batch.leaves):
             return None
         formats = self._formats(batch)
-        self._sample = piece = _Piece(batch, formats, Rows.of(formats, self._formats.axis))
+        self._sample = piece = _Piece(batch, formats, Rows.of(formats, self._formats.axes))
         return piece
 
     def _place_own(self, pieces: list[_Piece], share: list[np.ndarray]) -> Any:
@@ -209,9 +209,9 @@ class Shards:
         return next(filter(None, map(self._piece, iter(cursor.take, None))))
 
 
-def ranks_along(mesh: Mesh, axis: str) -> list[int]:
+def ranks_along(mesh: Mesh, axes: tuple[str, ...]) -> list[int]:
     """The mesh's processes, in the order in which their devices hold the rows."""
-    devices = np.moveaxis(mesh.devices, list(mesh.shape).index(axis) if axis in mesh.shape else 0, 0)
+    devices = np.moveaxis(mesh.devices, list(map(list(mesh.shape).index, axes)), range(len(axes)))
     return list(dict.fromkeys(device.process_index for device in devices.flat))
 
 

@@ -15,6 +15,7 @@ from meshloom._feeds.prefetch import Prefetcher
 from meshloom._feeds.rows import BatchFormats
 from meshloom._layout.formats import Placed
 from meshloom._layout.mesh import Mesh
+from meshloom._layout.patterns import read_axes
 
 # More than `Loop.run` takes at once.
 _REMEMBERED = 1024
@@ -43,7 +44,7 @@ class Infeed:
         dataset: Iterable[Any] | Callable[[int, int], Iterable[Any]],
         *,
         mesh: Mesh,
-        batch_axis: str | None = None,
+        batch_axis: str | tuple[str, ...] | None = None,
         batch_layouts: Any = None,
         prefetch: int = 2,
         position: Mapping[str, Any] | None = None,
@@ -52,16 +53,13 @@ class Infeed:
     ) -> None:
         if not isinstance(mesh, Mesh):
             raise TypeError(f"mesh= takes a meshloom.Mesh, such as loop.mesh, not {mesh!r}.")
-        if batch_axis not in mesh.shape and (batch_axis or not {"data", "model"} & mesh.shape.keys()):
-            raise ValueError(
-                f"The mesh {mesh} has no axis {batch_axis or 'data'!r} to split the batch over. "
-                "Name one with batch_axis=."
-            )
+        has_no_rows = not batch_axis and "data" not in mesh.shape and ("model" in mesh.shape or batch_layouts)
+        axes = () if has_no_rows else read_axes(batch_axis or "data", mesh, "batch_axis", "the batch")
         if uneven not in ("join", "stop"):
             raise ValueError(f"uneven is 'join' or 'stop', not {uneven!r}.")
         depth = checked_count("prefetch", prefetch)
-        formats = BatchFormats(mesh, batch_axis or "data", batch_layouts)
-        ranks = ranks_along(mesh, formats.axis)
+        formats = BatchFormats(mesh, axes, batch_layouts)
+        ranks = ranks_along(mesh, axes)
         is_function = callable(dataset) and not is_iterable(dataset)
         self._consumed, self._shards = _starting_point(position, shards, is_function, len(ranks))
         self._source: Stream | Shards

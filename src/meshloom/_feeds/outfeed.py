@@ -22,12 +22,12 @@ _IN_FLIGHT = 2
 
 
 def evaluate(
-    run: Callable[[Any, Any], Any], batches: Iterable[Any], mesh: Mesh, batch_axis: str, batch_layouts: Any
+    run: Callable[[Any, Any], Any], batches: Iterable[Any], mesh: Mesh, batch_axes: tuple[str, ...], batch_layouts: Any
 ) -> Any:
     """The rows of `run(batch, mask)` for all the batches, as NumPy arrays in input order."""
     if batches is None or isinstance(batches, Mapping | str):
         raise ValueError("evaluate takes an iterable of batches. For one batch, pass [batch].")
-    padder, outfeed = _Padder(mesh, batch_axis, batch_layouts), _Outfeed()
+    padder, outfeed = _Padder(mesh, batch_axes, batch_layouts), _Outfeed()
     with closing(Chunks(batches, None, Pace(), shared=spans_hosts(mesh.jax_mesh))) as chunks:
         while chunk := chunks.peek(lambda batch: 1):
             batch, mask, count = padder.pad(chunk[0])
@@ -39,8 +39,8 @@ def evaluate(
 class _Padder:
     """Places batches, grown to the most rows seen so far."""
 
-    def __init__(self, mesh: Mesh, axis: str, layouts: Any) -> None:
-        self._mesh, self._axis, self._layouts = mesh, axis, layouts
+    def __init__(self, mesh: Mesh, axes: tuple[str, ...], layouts: Any) -> None:
+        self._mesh, self._axes, self._layouts = mesh, axes, layouts
         self._known: dict[Hashable, tuple[list[Format], Rows]] = {}
         self._size = 0
         self._full: list[Format] = []
@@ -63,7 +63,7 @@ class _Padder:
         mask = Batch.of(np.arange(size) < rows.count)
         return (
             as_placed(replace(batch, leaves=leaves), formats),
-            as_placed(mask, mask.formats(self._mesh, self._axis, None)),
+            as_placed(mask, mask.formats(self._mesh, self._axes, None)),
             rows.count,
         )
 
@@ -71,9 +71,9 @@ class _Padder:
         paths = flatten_with_paths(batch.abstract())[0]
         # The layouts are those of training, whose batches may have more leaves.
         layouts = rules_for(self._layouts, paths)
-        formats = batch.formats(self._mesh, self._axis, layouts)
+        formats = batch.formats(self._mesh, self._axes, layouts)
         asked = resolve_layouts(paths, [format.shape for format in formats], self._mesh, layouts)
-        return formats, Rows.of(formats, self._axis, {i for i, layout in enumerate(asked) if layout is not None})
+        return formats, Rows.of(formats, self._axes, {i for i, layout in enumerate(asked) if layout is not None})
 
     def _can_grow(self, formats: list[Format], rows: Rows) -> bool:
         """Not if a leaf with no known rows changes its shape: it may be per example, or a table that must not grow."""

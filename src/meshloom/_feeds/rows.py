@@ -7,9 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshloom._compiler.specs import split_dim
 from meshloom._feeds.batches import Batch
-from meshloom._layout.formats import Format, Placed, is_key, to_bits
+from meshloom._layout.formats import Format, Placed, is_key, split_dim, to_bits
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.transfer import is_in, place, to_host
 
@@ -21,12 +20,12 @@ class Rows:
     """None for a leaf that is not per example."""
 
     @classmethod
-    def of(cls, formats: Sequence[Format], axis: str, named: Collection[int] = ()) -> "Rows":
-        """Rows lie along the dimension that the batch axis splits, or else along the first.
+    def of(cls, formats: Sequence[Format], axes: tuple[str, ...], named: Collection[int] = ()) -> "Rows":
+        """Rows lie along the dimension that the batch's axes split, or else along the first.
 
         The `named` leaves have a layout from the user, so they have rows only if it says so.
         """
-        split = [split_dim(format.spec, axis) for format in formats]
+        split = [split_dim(format.spec, axes) for format in formats]
         leading = [(dim, f.shape[dim]) for f, dim in zip(formats, split, strict=True) if dim is not None]
         unnamed_first = sorted(range(len(formats)), key=lambda index: index in named)
         sizes = leading or [(0, formats[index].shape[0]) for index in unnamed_first if formats[index].shape]
@@ -46,14 +45,14 @@ class Rows:
 class BatchFormats:
     """The formats of a stream's batches, worked out once for each run of equal shapes."""
 
-    def __init__(self, mesh: Mesh, axis: str, layouts: Any) -> None:
-        self.mesh, self.axis, self._layouts = mesh, axis, layouts
+    def __init__(self, mesh: Mesh, axes: tuple[str, ...], layouts: Any) -> None:
+        self.mesh, self.axes, self._layouts = mesh, axes, layouts
         self._latest: tuple[Any, list[Format]] = None, []
 
     def __call__(self, batch: Batch) -> list[Format]:
         signature, formats = self._latest
         if signature != batch.signature:
-            formats = batch.formats(self.mesh, self.axis, self._layouts)
+            formats = batch.formats(self.mesh, self.axes, self._layouts)
             self._latest = batch.signature, formats
         return formats
 

@@ -1,4 +1,4 @@
-"""The pass's own picture of a program: flat lists of nodes, nested only at loops and branches.
+"""The compiler's own picture of a program: flat lists of nodes, nested only at loops and branches.
 
 A body reads outer values directly, so the only values that cross into or out of one are a loop's
 carries, a scan's stacked inputs and outputs, and a branch's results.
@@ -11,6 +11,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
+
+# How often a loop of unknown length is taken to run, where work has to be weighed.
+_UNKNOWN_TRIPS = 8
 
 
 @dataclass(eq=False, slots=True)
@@ -49,6 +52,13 @@ class Graph:
             for body in node.bodies:
                 yield from body.walk()
 
+    def runs(self, times: int = 1) -> Iterator[tuple["Node", int]]:
+        """As `walk`, with how often each node runs."""
+        for node in self.nodes:
+            yield node, times
+            for body in node.bodies:
+                yield from body.runs(times * node.trips)
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -67,6 +77,17 @@ class Node:
     bodies: list[Graph] = field(default_factory=list)
     carries: int = 0
     has_effects: bool = False
+    manual: frozenset[str] = frozenset()
+    """Inside a user's `shard_map`, the mesh axes that it has taken. Shapes there are those of its tiles."""
+    source: tuple[Any, ...] = ()
+    """Where it was traced, for `source_line`."""
+    label: str | None = None
+    """A name for it in the compiled program."""
+
+    @property
+    def trips(self) -> int:
+        """How often its bodies run."""
+        return _UNKNOWN_TRIPS if self.name == "while" else self.params.get("length", 1)
 
     def carried(self) -> Iterator[tuple[Value, Value, Value, Value]]:
         """For each carry: its first value, its names at the top and the end of the body, its last value."""
@@ -99,6 +120,15 @@ class Node:
             for node in body.nodes:
                 found += node.reads()
         return found
+
+
+def dependents(graph: Graph, sources: Sequence[Value]) -> set[Value]:
+    """`sources`, and the graph's own values that may be computed from them."""
+    found = set(sources)
+    for node in graph.nodes:
+        if not found.isdisjoint(node.reads()):
+            found.update(node.outputs)
+    return found
 
 
 def substitute(graph: Graph, aliases: dict[Value, Value]) -> None:

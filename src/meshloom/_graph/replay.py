@@ -1,9 +1,11 @@
 """Run a graph on JAX tracers."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 
@@ -15,7 +17,8 @@ def replay(graph: Graph, arguments: Sequence[Any], known: dict[Value, Any] | Non
     known.update(zip(graph.inputs, arguments, strict=True))
     for node in graph.nodes:
         if node.run is not None:
-            results = node.run(*(known.get(value, value.constant) for value in node.inputs))
+            with jax.named_scope(node.label) if node.label else nullcontext():
+                results = node.run(*(known.get(value, value.constant) for value in node.inputs))
         else:
             results = _CONTROL[node.name](node, _arrays(node.inputs, known), known)
         known.update(zip(node.outputs, results, strict=True))

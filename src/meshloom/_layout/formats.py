@@ -1,6 +1,7 @@
 """How an array of any shape is stored on devices: in equal tiles, padded at the end."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -70,6 +71,17 @@ def to_spec(partition: Any, ndim: int) -> Spec:
     return (*entries, *[()] * (ndim - len(entries)))
 
 
+def split_dim(spec: Sequence[Sequence[Any]], axes: Sequence[str]) -> int | None:
+    """The first dimension that any of `axes` splits."""
+    return next((dim for dim, names in enumerate(spec) if any(axis in names for axis in axes)), None)
+
+
+def host_memory(sharding: Any) -> str | None:
+    """The kind of memory that a sharding asks for, if that is the host's."""
+    kind = getattr(sharding, "memory_kind", None)
+    return kind if kind and "host" in kind else None
+
+
 def to_partition_spec(spec: Spec) -> PartitionSpec:
     return PartitionSpec(*(axes or None for axes in spec))
 
@@ -85,14 +97,21 @@ class Format:
     dtype: Any
     mesh: jax.sharding.Mesh
     spec: Spec
+    memory: str | None = None
+    """The kind of host memory that holds the buffer, or None for the devices' own."""
+
+    @classmethod
+    def whole(cls, shape: tuple[int, ...], dtype: Any, mesh: jax.sharding.Mesh) -> "Format":
+        return cls(tuple(shape), dtype, mesh, ((),) * len(shape))
 
     @classmethod
     def of(cls, shape: tuple[int, ...], dtype: Any, sharding: NamedSharding) -> "Format":
-        return cls(tuple(shape), dtype, sharding.mesh, to_spec(sharding.spec, len(shape)))  # type: ignore[arg-type]
+        spec = to_spec(sharding.spec, len(shape))
+        return cls(tuple(shape), dtype, sharding.mesh, spec, host_memory(sharding))  # type: ignore[arg-type]
 
     @cached_property
     def sharding(self) -> NamedSharding:
-        return NamedSharding(self.mesh, to_partition_spec(self.spec))
+        return NamedSharding(self.mesh, to_partition_spec(self.spec), memory_kind=self.memory)
 
     @cached_property
     def parts(self) -> tuple[int, ...]:
@@ -132,6 +151,10 @@ class Format:
             and value.sharding.is_equivalent_to(self.sharding, value.ndim)
         )
 
+    def on_devices(self, buffer: jax.Array) -> jax.Array:
+        """Traced: a buffer in the devices' own memory, where it can be computed on."""
+        return buffer if self.memory is None else jax.device_put(buffer, jax.memory.Space.Device)
+
     def pack(self, value: Any) -> jax.Array:
         """Traced: a value as its buffer."""
         bits = jax.random.key_data(value) if is_key(self.dtype) else jnp.asarray(value, self.dtype)
@@ -142,6 +165,7 @@ class Format:
 
     def unpack(self, buffer: jax.Array) -> jax.Array:
         """Traced: a buffer as its value."""
+        buffer = self.on_devices(buffer)
         if buffer.shape != self.bits.shape:
             buffer = self._constrain(lax.slice(buffer, (0,) * buffer.ndim, self.bits.shape))
         return from_bits(buffer, self.dtype)
@@ -189,7 +213,7 @@ class Format:
         return from_bits(host, self.dtype)
 
     def _constrain(self, bits: jax.Array) -> jax.Array:
-        return lax.with_sharding_constraint(bits, self.sharding)
+        return lax.with_sharding_constraint(bits, NamedSharding(self.mesh, self.sharding.spec))
 
 
 @dataclass(frozen=True, eq=False)

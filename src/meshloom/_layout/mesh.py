@@ -1,17 +1,19 @@
 """Devices arranged along named axes."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
 from meshloom._base.axes import axes_text, fill_axes, parse_axes, product_text
 from meshloom._topology.arrange import arrange
+
+Result = TypeVar("Result")
 
 
 class Mesh:
@@ -109,3 +111,29 @@ def tracing_for(mesh: Mesh) -> Iterator[None]:
         yield
     finally:
         tracing_mesh.reset(token)
+
+
+def trace_on(mesh: Mesh, trace: Callable[[], Result]) -> Result:
+    """Trace with `mesh` as JAX's own context too, which a bare `PartitionSpec` or `shard_map` then uses."""
+    with tracing_for(mesh):
+        try:
+            with compiling_for(mesh.jax_mesh):
+                return trace()
+        except ValueError as error:
+            if "mesh" not in str(error):
+                raise
+            # JAX refuses a mesh of the step's own beside one in the context.
+            with on_no_mesh(), suppress(ValueError, RuntimeError):
+                return trace()
+            raise
+
+
+@contextmanager
+def compiling_for(mesh: jax.sharding.Mesh) -> Iterator[None]:
+    # JAX lets one mesh replace another only if they have the same size, or by way of none.
+    with on_no_mesh(), jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        yield
+
+
+def on_no_mesh() -> AbstractContextManager[Any]:
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))

@@ -2,20 +2,37 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom._base.axes import parse_pairs
-from meshloom._layout.formats import Spec, to_partition_spec
+from meshloom._layout.formats import Spec, host_memory, to_partition_spec
 from meshloom._layout.layout import Layout, read_spec, spec_on
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.slots import find_weights, mirrors
 
 # Models ship rules for this axis, and must also run on meshes that have none.
 _OPTIONAL_AXIS = "model"
+KEPT_FIELDS = frozenset(["spec", "whole", "memory"])
+"""The keys of a layout that is whole or on the host, as plain data for a plan."""
 _RULES_EXAMPLE = "Rules look like 'batch:data,heads:model', with dims={pattern: names} naming the dimensions."
+
+
+@dataclass(frozen=True)
+class Asked:
+    """What a rule asks for a leaf."""
+
+    spec: Spec
+    whole: bool = False
+    """Whether it is to stay whole on each device, as opposed to being split over no model axis."""
+    memory: str | None = None
+
+
+class _FromDims(tuple[Any, ...]):
+    """A layout that was worked out from the names of its dimensions."""
 
 
 def resolve_layouts(
@@ -27,16 +44,28 @@ def resolve_layouts(
     *,
     argument: str = "layouts",
 ) -> list[NamedSharding | None]:
-    """The sharding on `mesh.jax_mesh` that the user asked for each leaf, or None where they did not.
+    """The sharding on `mesh.jax_mesh` that the user asked for each leaf, or None where they did not."""
+    found = resolve_rules(paths, shapes, mesh, layouts, dims, argument=argument)
+    return [NamedSharding(mesh.jax_mesh, to_partition_spec(asked.spec)) if asked else None for asked in found]
 
-    `argument` names the option in error messages.
-    """
-    rules = _path_rules(layouts, dims, mesh, argument)
+
+def resolve_rules(
+    paths: Sequence[str],
+    shapes: Sequence[tuple[int, ...]],
+    mesh: Mesh,
+    layouts: Any,
+    dims: Mapping[str, Any] | None = None,
+    *,
+    argument: str = "layouts",
+    skipped: Collection[str] = (),
+) -> list[Asked | None]:
+    """`argument` names the option in error messages. The patterns of `dims` that are `skipped` are for another tree."""
+    rules = [rule for rule in _path_rules(layouts, dims, mesh, argument) if rule[0] != "dims" or rule[1] not in skipped]
     if not rules:
         return [None] * len(paths)
     shapes = [tuple(shape) for shape in shapes]
     weights = find_weights(paths, shapes)
-    specs: dict[int, Spec | None] = {}
+    specs: dict[int, Asked | None] = {}
     for option, pattern, value in rules:
         matched = _matches(pattern, paths, option)
         leaves = [leaf for leaf in matched if leaf not in specs]
@@ -48,7 +77,7 @@ def resolve_layouts(
                 specs[leaf] = None
                 continue
             try:
-                specs[leaf] = _spec_for(value, shapes[leaf], mesh, exact=option == "dims")
+                specs[leaf] = _fitted(value, shapes[leaf], mesh, exact=option == "dims")
             except ValueError as error:
                 larger = (other for other in matched if len(shapes[other]) > len(shapes[leaf]))
                 if not any(mirrors(paths[leaf], paths[other]) for other in larger):
@@ -57,8 +86,7 @@ def resolve_layouts(
     for slot, weight in weights.items():
         if slot not in specs and shapes[slot] == shapes[weight]:
             specs[slot] = specs.get(weight)
-    found = (specs.get(leaf) for leaf in range(len(paths)))
-    return [None if spec is None else NamedSharding(mesh.jax_mesh, to_partition_spec(spec)) for spec in found]
+    return [specs.get(leaf) for leaf in range(len(paths))]
 
 
 def rules_for(layouts: Any, paths: Sequence[str]) -> Any:
@@ -72,11 +100,66 @@ def rules_for(layouts: Any, paths: Sequence[str]) -> Any:
     }
 
 
-def batch_axis_of(layouts: Any) -> str:
-    """The axis of a rule for "batch", or else "data"."""
-    rules = dict(parse_pairs(layouts, _RULES_EXAMPLE)) if isinstance(layouts, str) else layouts
-    ruled = rules.get("batch") if isinstance(rules, Mapping) else None
-    return ruled if isinstance(ruled, str) else "data"
+def batch_axes_of(layouts: Any) -> tuple[str, ...]:
+    """The axes of the rules for "batch"."""
+    if isinstance(layouts, str):
+        return tuple(axis for name, axis in parse_pairs(layouts, _RULES_EXAMPLE) if name == "batch")
+    ruled = layouts.get("batch") if isinstance(layouts, Mapping) else None
+    return (ruled,) if isinstance(ruled, str) else ()
+
+
+def read_axes(given: Any, mesh: Mesh, option: str, what: str) -> tuple[str, ...]:
+    """An option that names one axis of `mesh`, or several."""
+    axes = (given,) if isinstance(given, str) else tuple(given) if isinstance(given, tuple | list) else ()
+    if not axes or not all(isinstance(axis, str) for axis in axes) or len(set(axes)) < len(axes):
+        raise ValueError(
+            f"{option}= takes an axis, or a tuple of different ones such as ('replica', 'data'), not {given!r}."
+        )
+    for axis in axes:
+        if axis not in mesh.shape:
+            raise ValueError(f"The mesh {mesh} has no axis {axis!r} to split {what} over. Name one with {option}=.")
+    return axes
+
+
+def axes_named(batch_layouts: Any, mesh: Mesh) -> set[str]:
+    """Every axis that the layouts of a batch use."""
+    axes: set[str] = set()
+    for option, pattern, value in _path_rules(batch_layouts, None, mesh, "batch_layouts"):
+        try:
+            axes.update(axis for names in _read_layout(value, mesh).spec for axis in names)
+        except ValueError as error:
+            raise ValueError(f"{option}[{pattern!r}] is wrong: {error}") from None
+    return axes
+
+
+def batch_patterns(dims: Mapping[str, Any] | None, state: Sequence[str]) -> list[str]:
+    """The patterns of `dims` that match no leaf of the state, and have the name "batch" or names that go with it."""
+    names = _dimension_names(dims or {})
+    spare = [p for p in names if isinstance(p, str) and not any(matches(p, path) for path in state)]
+    of_batch = {None, *(name for pattern in spare if "batch" in names[pattern] for name in names[pattern])}
+    return [pattern for pattern in spare if any(names[pattern]) and of_batch.issuperset(names[pattern])]
+
+
+def layouts_of_batch(
+    batch_layouts: Any, layouts: Any, dims: Mapping[str, Any], patterns: Sequence[str], axes: Sequence[str], mesh: Mesh
+) -> dict[str, Any]:
+    """`batch_layouts` with a rule added for each of these patterns of `dims`. "batch" is on `axes`."""
+    own = isinstance(batch_layouts, str)
+    given = {} if own else {pattern: x for _, pattern, x in _path_rules(batch_layouts, None, mesh, "batch_layouts")}
+    names = _dimension_names(dims)
+    rules = (
+        _path_rules(batch_layouts, dims, mesh, "batch_layouts")
+        if own
+        else _path_rules(layouts or {}, dims, mesh, "layouts")
+    )
+    for option, pattern, spec in rules:
+        if option == "dims" and pattern in patterns:
+            entries = (
+                tuple(axes) if name == "batch" else entry for name, entry in zip(names[pattern], spec, strict=True)
+            )
+            # A batch that is one array has no path, and goes by this name.
+            given.setdefault("*" if pattern == "batch" else pattern.removeprefix("batch/"), _FromDims(entries))
+    return given
 
 
 def matches(pattern: str, path: str) -> bool:
@@ -113,9 +196,29 @@ def _matches(pattern: Any, paths: Sequence[str], option: str) -> list[int]:
     )
 
 
-def _spec_for(value: Any, shape: tuple[int, ...], mesh: Mesh, exact: bool) -> Spec:
-    if isinstance(value, NamedSharding):
-        value = value.spec
+def _fitted(value: Any, shape: tuple[int, ...], mesh: Mesh, exact: bool) -> Asked:
+    asked = _read_layout(value, mesh)
+    if len(asked.spec) > len(shape) or (exact and len(asked.spec) < len(shape)):
+        raise ValueError(
+            f"it is for {len(asked.spec)} dimensions, but the leaf has the shape {shape}. "
+            "Give one entry for each dimension, or narrow the pattern."
+        )
+    return replace(asked, spec=asked.spec + ((),) * (len(shape) - len(asked.spec)))
+
+
+def is_replicated(layout: Any) -> bool:
+    """Whether it is `Layout.replicated`, in either form."""
+    return isinstance(layout, Layout) and layout == Layout.replicated(layout.mesh)
+
+
+def _read_layout(value: Any, mesh: Mesh) -> Asked:
+    if isinstance(value, Mapping) and value.keys() == KEPT_FIELDS:
+        return Asked(_read_spec(value["spec"], mesh), value["whole"], value["memory"])
+    spec = _read_spec(value.spec if isinstance(value, NamedSharding) else value, mesh)
+    return Asked(spec, is_replicated(value), host_memory(value))
+
+
+def _read_spec(value: Any, mesh: Mesh) -> Spec:
     if isinstance(value, Layout) and value.mesh is None:
         spec = spec_on(value, mesh)
         if spec is None:
@@ -125,12 +228,7 @@ def _spec_for(value: Any, shape: tuple[int, ...], mesh: Mesh, exact: bool) -> Sp
             )
     else:
         spec = read_spec(value.spec if isinstance(value, Layout) else value, mesh, optional=_OPTIONAL_AXIS)
-    if len(spec) > len(shape) or (exact and len(spec) < len(shape)):
-        raise ValueError(
-            f"it is for {len(spec)} dimensions, but the leaf has the shape {shape}. "
-            "Give one entry for each dimension, or narrow the pattern."
-        )
-    return spec + ((),) * (len(shape) - len(spec))
+    return spec
 
 
 def _path_rules(layouts: Any, dims: Mapping[str, Any] | None, mesh: Mesh, argument: str) -> list[tuple[str, str, Any]]:
@@ -142,7 +240,8 @@ def _path_rules(layouts: Any, dims: Mapping[str, Any] | None, mesh: Mesh, argume
         # A name that comes twice is split over both axes.
         axes = {name: tuple(axis for other, axis in pairs if other == name) for name, _ in pairs}
         return _dimension_rules(axes, _dimension_names(dims or {}), mesh, argument)
-    if isinstance(layouts, tuple | PartitionSpec | Layout | NamedSharding):
+    is_plain_data = isinstance(layouts, Mapping) and layouts.keys() == KEPT_FIELDS
+    if is_plain_data or isinstance(layouts, tuple | PartitionSpec | Layout | NamedSharding):
         layouts = {"*": layouts}
     if layouts is None and dims:
         raise ValueError(f"dims= names dimensions, but no {argument}= maps them to axes. {_RULES_EXAMPLE}")
@@ -152,7 +251,11 @@ def _path_rules(layouts: Any, dims: Mapping[str, Any] | None, mesh: Mesh, argume
     names = _dimension_names(dims or {})
     known = {name for entry in names.values() for name in entry}
     axes = {key: value for key, value in layouts.items() if key in known or (names and isinstance(value, str))}
-    direct = [(argument, key, value) for key, value in layouts.items() if key not in axes]
+    direct = [
+        ("dims" if isinstance(value, _FromDims) else argument, key, value)
+        for key, value in layouts.items()
+        if key not in axes
+    ]
     return direct + _dimension_rules(axes, names, mesh, argument)
 
 

@@ -160,3 +160,11 @@ def device_numbers(assignment: Any) -> np.ndarray:
             f"Devices are given as an array of their numbers, such as [[0, 1], [2, 3]], not {assignment!r}."
         )
     return array
+
+
+def translate(spec: Spec, old: Mapping[str, int], new: Mapping[str, int]) -> Spec | None:
+    """A split over the axes `old` as one over the axes `new` of the same devices, if there is such."""
+    if all(new.get(axis) == old[axis] for axes in spec for axis in axes):
+        return spec
+    names = list(old)
+    return Tiling.of_axes(numbered(list(old.values())), [list(map(names.index, axes)) for axes in spec]).spec_on(new)

@@ -9,7 +9,7 @@ import numpy as np
 from jax.sharding import AxisType, NamedSharding
 
 from meshloom._layout.dispatch import jit_to
-from meshloom._layout.formats import Format, Placed, buffer_of, format_of, narrowed
+from meshloom._layout.formats import Format, Placed, buffer_of, format_of, from_bits, host_memory, narrowed
 from meshloom._layout.tiles import tile_slices
 from meshloom._layout.tiling import Tiling
 
@@ -25,7 +25,7 @@ def place(value: Any, format: Format, *, copy: bool = True) -> jax.Array:
     if not copy and is_in(value, format):
         return source
     held = getattr(source, "sharding", None)
-    if isinstance(held, NamedSharding) and same_devices(held.mesh, format.mesh):
+    if isinstance(held, NamedSharding) and same_devices(held.mesh, format.mesh) and (old or not host_memory(held)):
         # Padding takes a constraint, which JAX refuses for an array on explicit axes.
         explicit = AxisType.Explicit in held.mesh.axis_types
         if not explicit or format.stored.shape == format.bits.shape:
@@ -113,4 +113,4 @@ def converter(old: Format | None, new: Format) -> Callable[[Any], jax.Array]:
 
 
 def _result(buffer: jax.Array, format: Format) -> jax.Array | Placed:
-    return format.unpack(buffer) if buffer.shape == format.bits.shape else Placed(buffer, format)
+    return from_bits(buffer, format.dtype) if buffer.shape == format.bits.shape else Placed(buffer, format)

@@ -8,8 +8,10 @@ import jax
 
 from meshloom._base.axes import axes_text
 from meshloom._base.text import size_text, table_text
-from meshloom._compiler.hlo import Collective
-from meshloom._loop.storage import Storage
+from meshloom._compiler.hlo import Collective, find_collectives, peak_bytes
+from meshloom._compiler.storage import Storage
+from meshloom._loop.builder import Builder
+from meshloom._loop.steps import Steps
 
 
 @dataclass(frozen=True)
@@ -22,10 +24,12 @@ class Leaf:
     bytes: int
     device_bytes: int
     reason: str | None
-    """Why it is not split over the replicas, or None if it is."""
+    """Why it is not sharded, or None if it is."""
+    on_host: bool = False
+    """Whether its tiles are kept in the host's memory between steps."""
 
 
-def describe_leaf(path: str, storage: Storage) -> Leaf:
+def _describe_leaf(path: str, storage: Storage) -> Leaf:
     format = storage.format
     return Leaf(
         path,
@@ -35,6 +39,7 @@ def describe_leaf(path: str, storage: Storage) -> Leaf:
         format.total_bytes,
         format.device_bytes,
         storage.reason,
+        format.memory is not None,
     )
 
 
@@ -56,18 +61,17 @@ class Report:
 
     @property
     def device_bytes(self) -> int:
-        return sum(leaf.device_bytes for leaf in self.leaves)
+        return sum(leaf.device_bytes for leaf in self.leaves if not leaf.on_host)
+
+    @property
+    def sent_bytes(self) -> int:
+        """What a device sends in a step."""
+        return sum(collective.sent_bytes * collective.count for collective in self.collectives)
 
     @property
     def peak_bytes(self) -> int | None:
         """For one device: arguments, outputs and temporaries, less what is aliased. On TPU, the compiler's peak."""
-        memory = self.compiled.memory_analysis() if self.compiled else None
-        if memory is None:
-            return None
-        if self._platform == "tpu":
-            return memory.peak_memory_in_bytes
-        held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-        return held - memory.alias_size_in_bytes
+        return peak_bytes(self.compiled, self._platform) if self.compiled else None
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -76,6 +80,7 @@ class Report:
             "state_bytes": self.state_bytes,
             "device_bytes": self.device_bytes,
             "peak_bytes": self.peak_bytes,
+            "sent_bytes": self.sent_bytes,
             "leaves": [asdict(leaf) for leaf in self.leaves],
             "collectives": [asdict(collective) for collective in self.collectives],
             "notes": self.notes,
@@ -87,7 +92,7 @@ class Report:
                 x.path,
                 f"{x.dtype}{list(x.shape)}",
                 _layout_text(x.layout),
-                size_text(x.device_bytes),
+                size_text(x.device_bytes) + " on the host" * x.on_host,
                 x.reason or "",
             )
             for x in self.leaves
@@ -107,17 +112,34 @@ class Report:
                     c.kind,
                     c.dtype,
                     size_text(c.bytes),
-                    str(c.devices),
+                    size_text(c.sent_bytes),
+                    "+".join(c.axes) or str(c.devices),
                     str(c.count),
                     "yes" if c.in_loop else "",
+                    c.cause,
                 )
                 for c in self.collectives
             ]
-            header = ("collective", "dtype", "size", "devices", "a step", "in a loop")
+            header = ("collective", "dtype", "size", "sent", "axes", "a step", "in a loop", "cause")
             parts.append(table_text(header, *rows) if rows else "No collectives.")
+            parts += [f"Sent: {size_text(self.sent_bytes)} a device, each step"] * bool(rows)
         if (peak := self.peak_bytes) is not None:
             parts.append(f"Peak memory: {size_text(peak)} a device")
         return "\n\n".join([*parts, *self.notes])
+
+
+def explain(builder: Builder, steps: Steps | None) -> Report:
+    """Compiles `steps`, if that has not been done."""
+    mesh, update = builder.strategy.mesh, builder.strategy.update
+    leaves = [_describe_leaf(path, storage) for path, storage in builder.held.listed()]
+    if steps is None:
+        return Report(dict(mesh.shape), update, leaves)
+    (compiled, is_chunk), step = steps.compiled(), steps.program.step
+    collectives = find_collectives(compiled.as_text() or "", mesh.shape, step.planned, outer_loops=int(is_chunk))
+    notes = list(step.notes)
+    if step.calls_host:
+        notes.append("The step calls back into Python, so its state is not donated and is held twice.")
+    return Report(dict(mesh.shape), update, leaves, collectives, notes, compiled, mesh.devices.flat[0].platform)
 
 
 def _layout_text(layout: Sequence[Sequence[str]]) -> str:

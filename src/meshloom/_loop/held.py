@@ -14,15 +14,14 @@ from meshloom._base.paths import flatten_with_paths
 from meshloom._checkpoint.opaque import REGISTER, changed_place, hidden_array, hidden_values
 from meshloom._checkpoint.read import restore_into
 from meshloom._checkpoint.store import Location
-from meshloom._compiler.collectives import Replicas
+from meshloom._compiler.storage import Storage, choose_storage
+from meshloom._compiler.strategy import Strategy
 from meshloom._graph.levels import is_traced
-from meshloom._layout.formats import Format, Placed, format_of, narrowed, spans_hosts
-from meshloom._layout.mesh import Mesh
-from meshloom._layout.patterns import resolve_layouts
+from meshloom._layout.formats import Format, Placed, format_of, host_memory, narrowed, spans_hosts
+from meshloom._layout.patterns import Asked, resolve_rules
 from meshloom._layout.transfer import place
 from meshloom._loop.digests import Digests, check_same, take_digests
-from meshloom._loop.sources import Promised, flatten_state, read_state
-from meshloom._loop.storage import Storage, choose_storage
+from meshloom._loop.sources import GivenState, Promised, flatten_state
 from meshloom._state.cell import Cell, moved
 from meshloom._state.outline import is_live
 from meshloom._state.scope import Scope
@@ -54,20 +53,22 @@ class NumbersChange(Exception):
 class HeldState:
     """A Python number stays one, as a model's settings must, until a step turns out to change it."""
 
-    def __init__(self, state: Any, mesh: Mesh, replicas: Replicas, layouts: Any, dims: Any, update: str) -> None:
-        self._replicas, self._update = replicas, update
-        paths, leaves, contents, self._structure = read_state(state)
+    def __init__(self, state: GivenState, strategy: Strategy) -> None:
+        self._strategy, self._mesh = strategy, strategy.mesh.jax_mesh
+        paths, leaves, contents, self._structure = state
         self._leaves = [_HeldLeaf(path, leaf) for path, leaf in zip(paths, leaves, strict=True)]
         arrays = {i: _array(paths[i], value) for i, value in enumerate(contents) if is_array(value)}
         shapes = [(leaves[i] if isinstance(leaves[i], Variable) else array).shape for i, array in arrays.items()]
-        shardings = resolve_layouts([paths[i] for i in arrays], shapes, mesh, layouts, dims)
-        asked = [self._asked(leaves[i], arrays[i], sharding) for i, sharding in zip(arrays, shardings, strict=True)]
+        named = [paths[i] for i in arrays]
+        rules = resolve_rules(named, shapes, strategy.mesh, strategy.layouts, strategy.dims, skipped=strategy.of_batch)
+        asked = [self._asked(leaves[i], arrays[i], rule) for i, rule in zip(arrays, rules, strict=True)]
+        whole = [rule is not None and rule.whole for rule in rules]
         self.storage: dict[Cell, Storage] = {}
-        for (i, array), storage in zip(arrays.items(), choose_storage(asked, replicas, update), strict=True):
+        for (i, array), storage in zip(arrays.items(), choose_storage(asked, whole, strategy), strict=True):
             self._adopt(self._leaves[i], array, storage)
         self.closed_over: dict[Cell, Storage] = {}
         self._unchecked: Digests | None = None
-        if spans_hosts(replicas.mesh):
+        if spans_hosts(self._mesh):
             self._unchecked = take_digests(paths, [arrays.get(i, value) for i, value in enumerate(contents)])
 
     def check_processes(self) -> None:
@@ -89,9 +90,9 @@ class HeldState:
                 leaf.given, changed = value, True
         return changed
 
-    def _asked(self, leaf: Any, array: Any, sharding: NamedSharding | None) -> Format:
+    def _asked(self, leaf: Any, array: Any, rule: Asked | None) -> Format:
         """The format that a leaf's layout asks for: by `layouts=`, or else its own."""
-        mesh = self._replicas.mesh
+        mesh = self._mesh
         if isinstance(leaf, Variable):
             own = backing_of(leaf).home if is_live(leaf) else _format_of_copy(leaf, array)
         elif isinstance(array, Placed):
@@ -99,24 +100,21 @@ class HeldState:
         elif isinstance(found := getattr(array, "sharding", None), NamedSharding) and found.mesh == mesh:
             own = Format.of(array.shape, array.dtype, found)
         else:
-            own = Format(tuple(array.shape), array.dtype, mesh, ((),) * len(array.shape))
+            own = replace(Format.whole(array.shape, array.dtype, mesh), memory=host_memory(found))
         own = self._on_mesh(own, isinstance(leaf, Variable) and leaf.synchronization == "on_read")
-        if sharding is None:
+        if rule is None:
             return own
         rows = len(own.shape) - len(leaf.shape) if isinstance(leaf, Variable) else 0
-        return replace(own, spec=own.spec[:rows] + Format.of(own.shape[rows:], own.dtype, sharding).spec)
+        return replace(own, spec=own.spec[:rows] + rule.spec, memory=rule.memory or own.memory)
 
     def _on_mesh(self, format: Format, per_replica: bool) -> Format:
-        mesh = self._replicas.mesh
-        if per_replica and format.shape[0] != self._replicas.count:
+        replicas = self._strategy.replicas
+        if per_replica and format.shape[0] not in (replicas, self._mesh.shape.get("data")):
             raise ValueError(
-                f"An on_read variable has {format.shape[0]} replicas, but the loop has {self._replicas.count}. "
+                f"An on_read variable has {format.shape[0]} replicas, but the loop has {replicas}. "
                 "Create it with the loop's mesh."
             )
-        if format.mesh == mesh:
-            return format
-        spec = tuple(tuple(axis for axis in axes if axis in mesh.shape) for axes in moved(format, mesh).spec)
-        return replace(format, mesh=mesh, spec=spec)
+        return moved(format, self._mesh)
 
     def _adopt(self, leaf: _HeldLeaf, array: Any, storage: Storage) -> None:
         format = storage.format
@@ -136,12 +134,13 @@ class HeldState:
         leaf.cell = cell
         cell.request(self.storage.setdefault(cell, storage).format)
 
-    def formats(self, cells: Sequence[Cell]) -> list[Format]:
-        """The formats of the state's cells, and of those of variables that the step closes over."""
+    def storage_of(self, cells: Sequence[Cell]) -> list[tuple[str, Storage]]:
+        """The path and storage of the state's cells, and of those of variables that the step closes over."""
         new = [cell for cell in cells if cell not in self.storage and cell not in self.closed_over]
         asked = [self._on_mesh(cell.home, cell.per_replica) for cell in new]
-        self.closed_over.update(zip(new, choose_storage(asked, self._replicas, self._update), strict=True))
-        return [(self.storage.get(cell) or self.closed_over[cell]).format for cell in cells]
+        self.closed_over.update(zip(new, choose_storage(asked, [False] * len(new), self._strategy), strict=True))
+        listed = dict(zip([*self.storage, *self.closed_over], self.listed(), strict=True))
+        return [listed[cell] for cell in cells]
 
     def listed(self) -> list[tuple[str, Storage]]:
         """Each cell once, by its first path."""
@@ -177,7 +176,7 @@ class HeldState:
             self._adopt(
                 leaf,
                 _array(leaf.path, leaf.given),
-                Storage(Format((), dtype, self._replicas.mesh, ()), "a scalar"),
+                Storage(Format((), dtype, self._mesh, ()), "a scalar"),
             )
 
     def read(self, scope: Scope) -> Any:

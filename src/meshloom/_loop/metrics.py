@@ -8,35 +8,35 @@ import numpy as np
 
 from meshloom._feeds.chunks import Pace
 from meshloom._layout.formats import from_bits
-from meshloom._loop.program import Program
+from meshloom._loop.steps import Steps
 
 
 class Metrics:
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
         self._since = time.perf_counter()
-        self._running: tuple[Program, list[jax.Array], int] | None = None
-        self._tables: list[tuple[Program, list[np.ndarray]]] = []
+        self._running: tuple[Steps, list[jax.Array], int] | None = None
+        self._tables: list[tuple[Steps, list[np.ndarray]]] = []
 
-    def add(self, program: Program, results: list[jax.Array], steps: int) -> None:
+    def add(self, program: Steps, results: list[jax.Array], steps: int) -> None:
         """Waits for the chunk before this one, which keeps the devices busy and their queue short."""
         self._fetch()
         self._running = program, results, steps
 
-    def stacked(self, latest: Program | None) -> Any:
+    def stacked(self, latest: Steps | None) -> Any:
         """A row a step. With no steps, `latest` gives the structure."""
         self._fetch()
         if not self._tables:
             if latest is None:
                 return None
-            self._tables.append((latest, [np.zeros((0, *f.bits.shape), f.bits.dtype) for f in latest.results]))
+            self._tables.append((latest, [np.zeros((0, *f.bits.shape), f.bits.dtype) for f in latest.program.results]))
         first = self._tables[0][0]
         if any(program.result_structure != first.result_structure for program, _ in self._tables):
             raise ValueError(
                 "The steps ran, but their metrics differ in structure and cannot be stacked. Use loop.step."
             )
         columns = zip(*(rows for _, rows in self._tables), strict=True)
-        return first.result_structure.unflatten(map(_joined, columns, (f.dtype for f in first.results)))[0]
+        return first.result_structure.unflatten(map(_joined, columns, (f.dtype for f in first.program.results)))[0]
 
     def _fetch(self) -> None:
         if self._running is not None:

@@ -1,7 +1,7 @@
 """The leaves of the state that a loop is given, whether as a pytree or as a function that makes one."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -9,8 +9,7 @@ from meshloom._base.paths import flatten_with_paths
 from meshloom._checkpoint.opaque import REGISTER, hidden_array
 from meshloom._graph import jaxprs
 from meshloom._graph.graph import Graph
-from meshloom._graph.levels import is_traced
-from meshloom._graph.replay import replay
+from meshloom._graph.levels import as_function, is_traced
 from meshloom._state.cell import Initializer
 from meshloom._state.outline import is_copy, is_variable
 from meshloom._state.scope import trace
@@ -29,15 +28,23 @@ class Promised:
     """The whole function."""
 
 
+class GivenState(NamedTuple):
+    paths: list[str]
+    leaves: list[Any]
+    contents: list[Any]
+    """What each leaf holds."""
+    structure: Any
+
+
 def flatten_state(tree: Any) -> tuple[list[str], list[Any], Any]:
     return flatten_with_paths(tree, is_leaf=is_variable)
 
 
-def read_state(state: Any) -> tuple[list[str], list[Any], list[Any], Any]:
-    """The paths, the leaves, what each leaf holds, and the structure. A function is traced, not run."""
+def read_state(state: Any) -> GivenState:
+    """A function is traced, not run."""
     if not (callable(state) and jax.tree_util.all_leaves([state])):
         paths, leaves, structure = _flatten_given(state)
-        return paths, leaves, [_contents(leaf) for leaf in leaves], structure
+        return GivenState(paths, leaves, [_contents(leaf) for leaf in leaves], structure)
 
     found: list[Any] = []
 
@@ -50,8 +57,8 @@ def read_state(state: Any) -> tuple[list[str], list[Any], list[Any], Any]:
     if traced.written:
         raise ValueError("The state function writes to a variable. Give the variable that initial value instead.")
     paths, leaves, contents, structure = found
-    graph = jaxprs.read(traced.jaxpr)
-    initializer = Initializer(lambda *inputs: replay(graph, inputs), traced.cells)
+    graph = jaxprs.Reader().read(traced.jaxpr)
+    initializer = Initializer(as_function(traced.jaxpr), traced.cells)
     made = (i for i, value in enumerate(contents) if is_traced(value))
     for index, i in enumerate(list(made), len(traced.cells)):
         value = graph.outputs[index]
@@ -59,7 +66,7 @@ def read_state(state: Any) -> tuple[list[str], list[Any], list[Any], Any]:
         is_data = value.constant is not None and value.shape
         promised = Promised(value.shape, value.dtype, contents[i].weak_type, (initializer, index), graph)
         contents[i] = value.constant if is_data else promised
-    return paths, leaves, contents, structure
+    return GivenState(paths, leaves, contents, structure)
 
 
 def _flatten_given(state: Any) -> tuple[list[str], list[Any], Any]:

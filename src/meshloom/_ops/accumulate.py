@@ -12,8 +12,13 @@ from jax import lax
 
 from meshloom._base.counts import checked_count
 from meshloom._base.paths import flatten_with_paths
+from meshloom._graph import jaxprs
+from meshloom._graph.graph import dependents
 from meshloom._layout.formats import is_key
 from meshloom._state.outline import is_array
+
+# Flax's fp8 layers return their scales and largest inputs as the gradients of this collection.
+_RECORDS = "_overwrite_with_gradient"
 
 
 @dataclass
@@ -52,7 +57,7 @@ def accumulate(
     is `((loss, aux), gradients)`, with `aux` averaged as the loss is.
 
     Microbatch `i` has the rows `i, i + microbatches, ...`, so no row changes device. Every microbatch sees the
-    batch's scalars, and its own fold of a scalar PRNG key.
+    batch's scalars, and its own fold of a scalar PRNG key. The records of Flax's fp8 layers come back as their maximum.
     """
     microbatches = checked_count("microbatches", microbatches)
     if (override := _override.get()) is not None:
@@ -66,6 +71,8 @@ def accumulate(
         )
     stacks = [_cut(path, leaf, microbatches) for path, leaf in zip(paths, leaves, strict=True)]
     aux_dtypes: list[Any] = []
+    weight_paths, _, weight_structure = flatten_with_paths(params)
+    is_record = weight_structure.unflatten(_RECORDS in path.split("/") for path in weight_paths)
 
     def terms(pieces: list[Any]) -> tuple[Any, Any]:
         """One microbatch's weighted loss, gradients and aux, and its weight."""
@@ -75,11 +82,21 @@ def accumulate(
         )
         aux_dtypes[:] = [leaf.dtype for leaf in jax.tree.leaves(aux)]
         scale = jnp.asarray(weight, _wide(loss).dtype)
-        sums = jax.tree.map(_wide, (loss, pull_back(jnp.ones_like(loss))[0], aux))
-        if weighted:
+        if microbatches > 1:
+            _refuse_records(pull_back, loss, weight_paths)
+        loss, gradients, aux = jax.tree.map(_wide, (loss, pull_back(jnp.ones_like(loss))[0], aux))
+
+        def weigh(x: Any, is_record: bool = False) -> Any:
             # The mean of no tokens is NaN, which a weight of zero would not remove.
-            sums = jax.tree.map(lambda x: jnp.where(scale > 0, x * scale.astype(x.dtype), 0), sums)
-        return sums, scale
+            return jnp.where(scale > 0, x if is_record else x * scale.astype(x.dtype), 0) if weighted else x
+
+        return (weigh(loss), jax.tree.map(weigh, gradients, is_record), jax.tree.map(weigh, aux)), scale
+
+    def add(sums: Any, more: Any) -> Any:
+        def join(is_record: bool, *parts: Any) -> Any:
+            return jax.tree.map(jnp.maximum if is_record else jnp.add, *parts)
+
+        return jax.tree.map(join, ((False, is_record, False), False), sums, more)
 
     if microbatches == 1:
         (loss, gradients, aux), total = terms([None] * len(leaves))
@@ -87,7 +104,7 @@ def accumulate(
         traced = jax.jit(lambda pieces: terms(pieces))
         shapes = traced.eval_shape([None if stack is None else stack[0] for stack in stacks])
         ((loss, gradients, aux), total), _ = lax.scan(
-            lambda sums, pieces: (jax.tree.map(jnp.add, sums, traced(pieces)), None),
+            lambda sums, pieces: (add(sums, traced(pieces)), None),
             jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes),
             stacks,
             length=microbatches,
@@ -97,10 +114,26 @@ def accumulate(
     def mean(summed: jax.Array, dtype: Any) -> jax.Array:
         return (summed / total.astype(summed.dtype)).astype(dtype)
 
-    loss, gradients = loss / total, jax.tree.map(lambda g, p: mean(g, p.dtype), gradients, params)
+    loss = loss / total
+    gradients = jax.tree.map(
+        lambda g, p, flag: g.astype(p.dtype) if flag else mean(g, p.dtype), gradients, params, is_record
+    )
     means = list(map(mean, jax.tree.leaves(aux), aux_dtypes))
     aux = jax.tree.unflatten(jax.tree.structure(aux), means)
     return (loss, aux) if has_aux else loss, gradients
+
+
+def _refuse_records(pull_back: Callable[[Any], Any], loss: Any, paths: list[str]) -> None:
+    """A "gradient" that is not zero, yet owes nothing to the loss, is a record that a mean would spoil."""
+    graph = jaxprs.Reader().read(jax.make_jaxpr(lambda pull_back, x: pull_back(x))(pull_back, loss))
+    of_loss, of_forward_pass = dependents(graph, graph.inputs[-1:]), dependents(graph, graph.inputs[:-1])
+    for path, value in zip(paths, graph.outputs, strict=False):
+        if value in of_forward_pass and value not in of_loss and _RECORDS not in path.split("/"):
+            raise ValueError(
+                f"The gradient of {path!r} does not depend on the loss: a custom_vjp returns new state through it, "
+                f"as fp8 layers do, and a mean over microbatches would be wrong. Keep it under the key {_RECORDS!r}, "
+                "as Flax does, to get its maximum; or use microbatches=1."
+            )
 
 
 def _read_result(result: Any, weighted: bool, has_aux: bool) -> tuple[Any, tuple[Any, Any]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from meshloom._compiler.hlo import Collective
 from meshloom._graph.graph import Graph, Node, Value
 from meshloom._layout.formats import Spec
-from meshloom._planner.strands import Dim
+from meshloom._planner.dimensions import Strand
 from meshloom._planner.targets import Chip
 from meshloom._planner.workload import Workload, flops
 
@@ -31,7 +31,7 @@ class Estimator:
 
     def __init__(self, work: Workload, mesh: Mapping[str, int], batch_axis: str, layouts: Mapping[Value, Spec]) -> None:
         self._work, self._mesh, self._replicas = work, mesh, mesh.get(batch_axis, 1)
-        self._axes: dict[Dim, tuple[str, ...]] = {
+        self._axes: dict[Strand, tuple[str, ...]] = {
             strand: tuple(axis for axis in axes if axis != batch_axis)
             for value, spec in layouts.items()
             for strand, axes in zip(work.strands.all_of(value), spec, strict=True)
@@ -56,7 +56,7 @@ class Estimator:
             # A microbatch reads every weight again. The rest is the update, which the replicas may share.
             again = microbatches if work.meets_batch(node) else 1 if update == "replicated" else rows
             traffic = sum(
-                self._bytes(value) * (rows if value in work.flow.dims else again)
+                self._bytes(value) * (rows if value in work.rows else again)
                 for value in (node.outputs * 2 if node.name == "gather" else {*node.inputs, *node.outputs})
                 if value in work.stored
             )
@@ -105,12 +105,12 @@ class Estimator:
             (node.name, value, int(self._bytes(value) * self._rows(node, microbatches) / microbatches))
             for node in work.runs
             for value in node.outputs
-            if value in work.stored and value in work.flow.dims
+            if value in work.stored and value in work.rows
         ]
 
     def _rows(self, node: Node, microbatches: int) -> float:
         """A replica's share of the node's rows, which is more than its due where they do not divide."""
-        dims, parts = self._work.flow.dims, self._replicas * microbatches
+        dims, parts = self._work.rows, self._replicas * microbatches
         rows = max((v.shape[dims[v]] for v in (*node.inputs, *node.outputs) if v in dims), default=0)
         return -(-rows // parts) * microbatches / rows if rows > 1 else 1 / self._replicas
 
@@ -135,7 +135,7 @@ class Estimator:
         held = peak = 0.0
         for node in reversed(graph.nodes):
             for value in {*node.reads(), *node.outputs} - alive:
-                if value in made and value in work.stored and value in work.flow.dims:
+                if value in made and value in work.stored and value in work.rows:
                     alive.add(value)
                     held += self._bytes(value)
             peak = max(peak, held + max(map(self._peak, node.bodies), default=0))

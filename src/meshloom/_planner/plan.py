@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from meshloom._base.counts import checked_count
+from meshloom._compiler.strategy import UPDATES, Strategy
 from meshloom._layout.mesh import Mesh
-from meshloom._loop.storage import UPDATES
-from meshloom._planner.job import Job, Options
 from meshloom._planner.layouts import axes_of, plain
+from meshloom._planner.problem import Problem
 from meshloom._planner.proposal import propose_layouts
 from meshloom._planner.result import Plan
 from meshloom._planner.search import Guess, Search, guesses_on
@@ -62,31 +62,31 @@ def plan(
     say("Tracing the step")
     # One live device serves, unless the step or its variables are tied to a mesh.
     probes = [Mesh(dict.fromkeys(names, 1)), *meshes]
-    job = Job(step, state, batch, batch_layouts, [Options(m, layouts=layouts, dims=dims) for m in probes])
-    if microbatches and not job.microbatches:
+    problem = Problem(step, state, batch, batch_layouts, [Strategy(m, layouts=layouts, dims=dims) for m in probes])
+    if microbatches and not problem.microbatches:
         raise ValueError("microbatches= has no effect on a step that does not call meshloom.accumulate.")
-    work = Workload(job.graph, job.follow_batch(batch_axis))
-    proposed = propose_layouts(work, job.leaves) if layouts is None else None
+    work = Workload(problem.graph, problem.inputs, batch_axis)
+    proposed = propose_layouts(work, problem.leaves) if layouts is None else None
     if proposed == {}:
         meshes = meshes[:1]
 
     say("Estimating the candidates")
     guesses: list[Guess] = []
     data_parallel = []
-    for each in _allowed(job, meshes, batch_axis):
+    for each in _allowed(problem, meshes, batch_axis):
         replicas = each.shape.get(batch_axis, 1)
-        options = Options(each, layouts=proposed if "model" in each.shape and proposed else layouts, dims=dims)
+        strategy = Strategy(each, layouts=proposed if "model" in each.shape and proposed else layouts, dims=dims)
         updates = [update] if update else _updates(work, replicas)
-        counts = [microbatches] if microbatches else _counts(job, work, replicas)
-        for guess in guesses_on(job, work, options, batch_axis, updates, counts, chip):
+        counts = [microbatches] if microbatches else _counts(problem, work, replicas)
+        for guess in guesses_on(problem, work, strategy, batch_axis, updates, counts, chip):
             guesses.append(guess)
-            if replicas == each.size and guess.strategy == (
+            if replicas == each.size and guess.schedule == (
                 "replicated",
-                microbatches or job.microbatches or 1,
+                microbatches or problem.microbatches or 1,
             ):
                 data_parallel.append(guess)
 
-    search = Search(job, chip, say)
+    search = Search(problem, chip, say)
     patient = compiles or found.name == "local"
     search.run(guesses, compiles or _COMPILES, math.inf if patient else _TPU_PATIENCE_SECONDS)
     for guess in data_parallel:
@@ -102,11 +102,11 @@ def _meshes(target: Target, axes: Sequence[str]) -> list[Mesh]:
     return [Mesh(dict(x for x in shape.items() if x != ("model", 1)), devices=target.devices) for shape in shapes]
 
 
-def _allowed(job: Job, meshes: list[Mesh], batch_axis: str) -> list[Mesh]:
-    allowed = [mesh for mesh in meshes if job.replicas in (None, mesh.shape.get(batch_axis, 1))]
+def _allowed(problem: Problem, meshes: list[Mesh], batch_axis: str) -> list[Mesh]:
+    allowed = [mesh for mesh in meshes if problem.replicas in (None, mesh.shape.get(batch_axis, 1))]
     if not allowed:
         raise ValueError(
-            f"An on_read variable in the state has {job.replicas} replicas, and no mesh that was tried has "
+            f"An on_read variable in the state has {problem.replicas} replicas, and no mesh that was tried has "
             "that many. Create it for another mesh, or give mesh=."
         )
     return allowed
@@ -126,13 +126,13 @@ def _updates(work: Workload, replicas: int) -> list[str]:
     return [update for update in UPDATES if update != "layerwise" or work.stacks]
 
 
-def _counts(job: Job, work: Workload, replicas: int) -> Sequence[int | None]:
+def _counts(problem: Problem, work: Workload, replicas: int) -> Sequence[int | None]:
     """The step's own count of microbatches, and each that leaves the replicas equal shares."""
-    if job.microbatches is None:
+    if problem.microbatches is None:
         return [None]
-    rows = max((v.shape[work.flow.dims[v]] for v in job.inputs if v in work.flow.dims), default=1)
+    rows = max((v.shape[work.rows[v]] for v in problem.inputs if v in work.rows), default=1)
     even = [count for count in _divisors(rows) if rows // count % replicas == 0]
-    return sorted({1, job.microbatches, *even})
+    return sorted({1, problem.microbatches, *even})
 
 
 def _divisors(number: int) -> list[int]:

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from meshloom._graph.graph import Value
+from meshloom._graph.rules.products import PRODUCTS
 from meshloom._layout.patterns import matches
 from meshloom._layout.slots import find_weights
-from meshloom._planner.strands import PRODUCTS, Dim
+from meshloom._planner.dimensions import Strand
 from meshloom._planner.workload import Workload
 
 Rule = tuple[str | None, ...]
@@ -40,18 +41,18 @@ def propose_layouts(work: Workload, leaves: Mapping[str, Value]) -> dict[str, Ru
     return rules
 
 
-def _choose(work: Workload) -> set[Dim]:
+def _choose(work: Workload) -> set[Strand]:
     """A column split followed by a row split is one strand with one sum; a vocabulary is another."""
     strands = work.strands
-    matrices: dict[Dim, set[Value]] = defaultdict(set)
+    matrices: dict[Strand, set[Value]] = defaultdict(set)
     for weight in work.weights:
         for strand, size in zip(strands.all_of(weight), weight.shape, strict=True):
             if size >= _SHORTEST and len(weight.shape) - (weight in work.stacks) > 1:
                 matrices[strand].add(weight)
 
     # The batch's own dimensions arrive unsplit, and no array can be split twice on one axis.
-    barred = {strand for v in work.graph.inputs if v in work.flow.dims for strand in strands.all_of(v)}
-    for value in [*work.weights, *work.flow.dims]:
+    barred = {strand for v in work.graph.inputs if v in work.rows for strand in strands.all_of(v)}
+    for value in [*work.weights, *work.rows]:
         own = strands.all_of(value)
         barred.update(strand for strand in own if own.count(strand) > 1)
 
@@ -63,12 +64,12 @@ def _choose(work: Workload) -> set[Dim]:
         elif node.name == "gather" and work.meets_batch(node):
             worked.update(strand for strand in strands.all_of(node.inputs[0]) if node in strands.sums[strand])
 
-    def worth(strand: Dim) -> float:
+    def worth(strand: Strand) -> float:
         sums = [node for node in strands.sums[strand] if work.meets_batch(node)]
         sent = sum(node.outputs[0].nbytes * work.runs[node] for node in sums)
         return sum(weight.nbytes for weight in matrices[strand]) / max(1, sent)
 
-    chosen: set[Dim] = set()
+    chosen: set[Strand] = set()
     taken: set[Value] = set()
     for strand in sorted((s for s in matrices if s in worked and s not in barred), key=worth, reverse=True):
         if taken.isdisjoint(matrices[strand]):

@@ -10,8 +10,8 @@ from typing import Any
 from meshloom._base.axes import axes_text
 from meshloom._base.text import size_text, table_text
 from meshloom._compiler.hlo import Collective
+from meshloom._compiler.strategy import Strategy, strategy_of
 from meshloom._layout.mesh import Mesh
-from meshloom._planner.job import Options
 from meshloom._planner.layouts import plain
 from meshloom._planner.targets import Chip
 
@@ -35,9 +35,6 @@ class Candidate:
     collectives: list[Collective] | None
     """None if the compiler refused the program for its size."""
     estimated_step_seconds: float
-
-    def _loop_options(self) -> dict[str, Any]:
-        return vars(Options(Mesh(self.mesh), self.update, self.microbatches, self.layouts, self.dims))
 
 
 @dataclass(frozen=True)
@@ -104,9 +101,6 @@ class Plan:
             cause = causes.get(type(error), error)
             raise ValueError(f"{os.fspath(path)} is not a saved plan: {cause}. Make the plan again.") from None
 
-    def _loop_options(self) -> dict[str, Any]:
-        return self.best._loop_options()
-
     def _shortfall(self) -> str:
         nearest = self.candidates[0]
         rows = [(x.name, f"{x.dtype}{list(x.shape)}", size_text(x.device_bytes)) for x in self.largest_arrays]
@@ -150,8 +144,18 @@ class Plan:
         return "\n\n".join([*parts, *self.notes])
 
 
+@strategy_of.register
+def _(candidate: Candidate) -> Strategy:
+    return Strategy(Mesh(candidate.mesh), candidate.update, candidate.microbatches, candidate.layouts, candidate.dims)
+
+
+@strategy_of.register
+def _(plan: Plan) -> Strategy:
+    return strategy_of(plan.best)
+
+
 def _candidate(*, collectives: Any, layouts: Any, dims: Any, **fields: Any) -> Candidate:
-    listed = None if collectives is None else [Collective(**entry) for entry in collectives]
+    listed = None if collectives is None else [Collective(**plain(entry)) for entry in collectives]
     return Candidate(collectives=listed, layouts=plain(layouts), dims=plain(dims), **fields)
 
 

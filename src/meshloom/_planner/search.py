@@ -8,9 +8,10 @@ from functools import cached_property
 
 import jax
 
+from meshloom._compiler.strategy import Strategy
 from meshloom._loop.explain import Leaf
 from meshloom._planner.estimate import Estimator, ring_seconds
-from meshloom._planner.job import Job, Options
+from meshloom._planner.problem import Problem
 from meshloom._planner.result import Candidate, LargeArray
 from meshloom._planner.targets import Chip
 from meshloom._planner.workload import Workload
@@ -26,14 +27,14 @@ _REFUSALS = (rf"\({_SIZE}\) exceeds available HBM \({_SIZE}\)", rf"Used {_SIZE} 
 class Guess:
     """A candidate that has not been compiled."""
 
-    options: Options
+    strategy: Strategy
     leaves: list[Leaf]
     estimator: Estimator
     chip: Chip
 
     @property
-    def strategy(self) -> tuple[str, int]:
-        return self.options.update, self.options.microbatches or 1
+    def schedule(self) -> tuple[str, int]:
+        return self.strategy.update, self.strategy.microbatches or 1
 
     @cached_property
     def state_bytes(self) -> int:
@@ -41,52 +42,51 @@ class Guess:
 
     @cached_property
     def working_bytes(self) -> int:
-        return max(1, self.estimator.working_bytes(*self.strategy))
+        return max(1, self.estimator.working_bytes(*self.schedule))
 
     @cached_property
     def compute_seconds(self) -> float:
-        return self.estimator.compute_seconds(self.chip, *self.strategy)
+        return self.estimator.compute_seconds(self.chip, *self.schedule)
 
     @cached_property
     def seconds(self) -> float:
-        return self.compute_seconds + ring_seconds(self.estimator.collectives(*self.strategy), self.chip)
+        return self.compute_seconds + ring_seconds(self.estimator.collectives(*self.schedule), self.chip)
 
     def largest_arrays(self) -> list[LargeArray]:
         arrays = [LargeArray(x.path or "(the state)", x.shape, x.dtype, x.device_bytes) for x in self.leaves]
         arrays += {
             (value.shape, value.dtype): LargeArray(f"(result of {name})", value.shape, str(value.dtype), size)
-            for name, value, size in self.estimator.activations(self.strategy[1])
+            for name, value, size in self.estimator.activations(self.schedule[1])
         }.values()
         return sorted(arrays, key=lambda array: -array.device_bytes)[:_LARGEST_SHOWN]
 
     def __str__(self) -> str:
-        update, microbatches = self.strategy
-        return f"{self.options.mesh}, {update}" + f", {microbatches} microbatches" * (microbatches > 1)
+        update, microbatches = self.schedule
+        return f"{self.strategy.mesh}, {update}" + f", {microbatches} microbatches" * (microbatches > 1)
 
 
 def guesses_on(
-    job: Job,
+    problem: Problem,
     work: Workload,
-    options: Options,
+    strategy: Strategy,
     batch_axis: str,
     updates: Sequence[str],
     counts: Sequence[int | None],
     chip: Chip,
 ) -> Iterator[Guess]:
-    """A guess for each update and each count of microbatches, on the mesh of `options`."""
+    """A guess for each update and each count of microbatches, on the mesh of `strategy`."""
     estimator = None
     for update in updates:
-        with job.loop(replace(options, update=update)) as loop:
-            leaves = loop.explain().leaves
-        layouts = {job.leaves[leaf.path]: leaf.layout for leaf in leaves}
-        estimator = estimator or Estimator(work, options.mesh.shape, batch_axis, layouts)
+        leaves = problem.leaves_under(replace(strategy, update=update))
+        layouts = {problem.leaves[leaf.path]: leaf.layout for leaf in leaves}
+        estimator = estimator or Estimator(work, strategy.mesh.shape, batch_axis, layouts)
         for count in counts:
-            yield Guess(replace(options, update=update, microbatches=count), leaves, estimator, chip)
+            yield Guess(replace(strategy, update=update, microbatches=count), leaves, estimator, chip)
 
 
 class Search:
-    def __init__(self, job: Job, chip: Chip, progress: Callable[[str], None]) -> None:
-        self._job, self._chip, self._progress = job, chip, progress
+    def __init__(self, problem: Problem, chip: Chip, progress: Callable[[str], None]) -> None:
+        self._problem, self._chip, self._progress = problem, chip, progress
         self._compiled: dict[Guess, Candidate] = {}
         self.notes: list[str] = []
         self._errors: dict[Guess, Exception] = {}
@@ -149,10 +149,9 @@ class Search:
         return guess.state_bytes + guess.working_bytes * self._scale
 
     def _candidate(self, guess: Guess) -> Candidate:
-        options, room = guess.options, self._chip.memory_bytes
+        strategy, room = guess.strategy, self._chip.memory_bytes
         try:
-            with self._job.loop(options) as loop:
-                report = loop.explain(self._job.batch)
+            report = self._problem.compile(strategy)
         except jax.errors.JaxRuntimeError as error:
             if (refusal := read_refusal(str(error))) is None:
                 raise
@@ -164,11 +163,11 @@ class Search:
             seconds = guess.compute_seconds + ring_seconds(collectives, self._chip)
             self.notes += [note for note in report.notes if note not in self.notes]
         return Candidate(
-            mesh=dict(options.mesh.shape),
-            update=options.update,
-            microbatches=options.microbatches,
-            layouts=options.layouts,
-            dims=options.dims,
+            mesh=dict(strategy.mesh.shape),
+            update=strategy.update,
+            microbatches=strategy.microbatches,
+            layouts=strategy.layouts,
+            dims=strategy.dims,
             peak_bytes=peak,
             fits=not excess,
             excess_bytes=excess,
@@ -188,4 +187,4 @@ def read_refusal(message: str) -> tuple[int, int] | None:
 
 
 def _family(guess: Guess) -> tuple[object, str]:
-    return guess.options.mesh, guess.options.update
+    return guess.strategy.mesh, guess.strategy.update

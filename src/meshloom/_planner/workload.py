@@ -1,12 +1,17 @@
 """What a traced step computes and keeps, before any mesh is chosen."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from meshloom._compiler.batch_flow import BatchFlow
-from meshloom._compiler.batch_rules import REDUCTIONS, SCATTERS
+from meshloom._compiler.findings import Roles, Wish, reduced_axes
+from meshloom._compiler.placement import Placement
+from meshloom._compiler.propagation import Start, propagate
 from meshloom._graph.graph import Graph, Node, Value
-from meshloom._planner.strands import PRODUCTS, Strands
+from meshloom._graph.rules.indexing import SCATTERS
+from meshloom._graph.rules.pointwise import REDUCTIONS
+from meshloom._graph.rules.products import PRODUCTS
+from meshloom._layout.formats import Format, split_dim
+from meshloom._planner.dimensions import Strands
 
 # XLA fuses all other operations into their neighbours.
 _UNFUSED = frozenset([*PRODUCTS, *SCATTERS, "gather", "sort", "top_k", "cumsum"])
@@ -14,8 +19,20 @@ _VIEWS = ("broadcast_in_dim", "iota", "reshape", "squeeze", "transpose", "remat_
 
 
 class Workload:
-    def __init__(self, graph: Graph, flow: BatchFlow) -> None:
-        self.graph, self.flow, self.strands = graph, flow, Strands(graph)
+    def __init__(self, graph: Graph, inputs: Mapping[Value, Format], axis: str) -> None:
+        """`inputs` are the leaves of the batch, which the compiler follows as if `axis` had two devices."""
+        starts = {
+            value: Start(Placement(tuple((axis,) * (axis in axes) for axes in format.spec)), is_batch=True)
+            for value, format in inputs.items()
+        }
+        state = graph.outputs[: len(graph.inputs) - len(inputs)]
+        wishes = {value: Wish(Placement.whole(value.shape).dims, "the state") for value in state}
+        found = propagate(graph, Roles.of({axis: 2}, [axis]), starts, wishes)
+        self.graph, self.strands = graph, Strands(graph, found.factors)
+        placed = {**found.placements, **{value: start.placement for value, start in starts.items()}}
+        self.rows = {v: dim for v, where in placed.items() if (dim := split_dim(where.dims, [axis])) is not None}
+        """The dimension that counts examples, in each value that has one."""
+        self._sums = {node for node, choice in found.choices.items() if reduced_axes(choice)}
         self.runs = dict(_runs(graph, 1))
         """How often a step runs each node. A loop of unknown length counts once."""
         self.stored: set[Value] = set()
@@ -27,7 +44,7 @@ class Workload:
         self.trained = [value for value in self.weights if value in changed and value.is_float]
 
     def meets_batch(self, node: Node) -> bool:
-        return node in self.flow.sums or any(value in self.flow.dims for value in node.outputs)
+        return node in self._sums or any(value in self.rows for value in node.outputs)
 
     def _find_stored(self, graph: Graph) -> None:
         self.stored.update(graph.inputs, graph.outputs)
@@ -57,7 +74,7 @@ class Workload:
                 used.update(node.inputs)
             elif not stacks.isdisjoint(node.outputs):
                 stacks.update(node.inputs)
-        state = [value for value in self.graph.inputs if value not in self.flow.dims and value.shape]
+        state = [value for value in self.graph.inputs if value not in self.rows and value.shape]
         return [v for v in state if v in used or v in stacks], {v for v in state if v in stacks} - used
 
 

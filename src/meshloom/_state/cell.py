@@ -6,9 +6,14 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
+import jax.numpy as jnp
 
 from meshloom import _cluster
+from meshloom._compiler.findings import Roles
+from meshloom._compiler.step import Port, shard_step
 from meshloom._layout.formats import Format, Placed
+from meshloom._layout.mesh import compiling_for
+from meshloom._layout.tiling import translate
 from meshloom._layout.transfer import place, same_devices
 
 
@@ -81,7 +86,7 @@ _lazy: WeakKeyDictionary[Cell, None] = WeakKeyDictionary()
 
 
 def lazy_cell(format: Format, initializer: Initializer) -> Cell:
-    """A pending cell that the next `create` on its devices takes along."""
+    """A pending cell that the next `create` on its mesh takes along."""
     cell = Cell(format, (initializer, 0))
     _lazy[cell] = None
     for needed in initializer.inputs:
@@ -95,14 +100,14 @@ def abandon(cell: Cell) -> None:
 
 
 def create(cells: Sequence[Cell]) -> None:
-    """Make the pending ones among `cells` in one compiled call for each set of devices.
+    """Make the pending ones among `cells` in one compiled call for each mesh.
 
-    The call also makes the cells that they depend on, and every lazy variable on the same devices.
+    The call also makes the cells that they depend on, and every lazy variable on the same mesh.
     """
     for cell in cells:
         if cell.pending:
-            others = [other for other in (*cells, *_lazy) if same_devices(other.format.mesh, cell.format.mesh)]
-            _create_together(others, cell.format.mesh)
+            mesh = cell.format.mesh
+            _create_together([other for other in (*cells, *_lazy) if other.format.mesh == mesh], mesh)
 
 
 def _create_together(cells: Sequence[Cell], mesh: jax.sharding.Mesh) -> None:
@@ -112,7 +117,7 @@ def _create_together(cells: Sequence[Cell], mesh: jax.sharding.Mesh) -> None:
     def visit(cell: Cell) -> None:
         if cell in pending or cell in ready:
             return
-        if not same_devices(cell.format.mesh, mesh):
+        if cell.format.mesh != mesh:
             if cell.pending:
                 _create_together([cell], cell.format.mesh)
             nearby = moved(cell.format, mesh)
@@ -128,27 +133,38 @@ def _create_together(cells: Sequence[Cell], mesh: jax.sharding.Mesh) -> None:
         if cell.pending:
             visit(cell)
 
-    def make_all(*buffers: jax.Array) -> list[jax.Array]:
-        values = {cell: ready[cell][1].unpack(buffer) for cell, buffer in zip(ready, buffers, strict=True)}
+    def values_of(*given: jax.Array) -> list[jax.Array]:
+        values = dict(zip(ready, given, strict=True))
         results: dict[Initializer, Sequence[Any]] = {}
         for cell, (initializer, index) in pending.items():
             if initializer not in results:
                 results[initializer] = initializer.make(*(values[needed] for needed in initializer.inputs))
             values[cell] = results[initializer][index]
-        return [cell.format.pack(values[cell]) for cell in pending]
+        return [jnp.asarray(values[cell], cell.format.dtype) for cell in pending]
 
-    program = jax.jit(make_all, out_shardings=[cell.format.sharding for cell in pending])
-    with _cluster.compiling():
+    def make_all(*buffers: jax.Array) -> list[jax.Array]:
+        return step(*map(Format.on_devices, inputs, buffers))
+
+    inputs = [format for _, format in ready.values()]
+    with _cluster.compiling(), compiling_for(mesh):
+        jaxpr = jax.make_jaxpr(values_of)(*(jax.ShapeDtypeStruct(format.shape, format.dtype) for format in inputs))
+        ports = list(map(Port, inputs)), [Port(cell.format) for cell in pending]
+        step = shard_step(jaxpr, mesh, Roles.of(mesh.shape), *ports)
+        program = jax.jit(make_all, out_shardings=[cell.format.sharding for cell in pending])
         buffers = program(*(buffer for buffer, _ in ready.values()))
+    if step.calls_host:
+        step.finish(buffers)
     for cell, buffer in zip(pending, buffers, strict=True):
         cell.commit(buffer, cell.format)
         abandon(cell)
 
 
 def moved(format: Format, mesh: jax.sharding.Mesh) -> Format:
-    """The nearest format that a program on `mesh` can take. What was split stays split."""
-    if same_devices(format.mesh, mesh):
+    """The nearest format on `mesh`. What was split stays split."""
+    if format.mesh == mesh:
         return format
+    if same_devices(format.mesh, mesh) and (same := translate(format.spec, format.mesh.shape, mesh.shape)) is not None:
+        return dataclasses.replace(format, mesh=mesh, spec=same)
     spec = [tuple(axis for axis in axes if axis in mesh.shape) for axes in format.spec]
     if not any(spec) and max(format.parts, default=1) > 1:
         spec[format.parts.index(max(format.parts))] = tuple(mesh.axis_names)

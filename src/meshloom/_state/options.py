@@ -1,12 +1,12 @@
 """A variable's settings, which pytree operations carry over to its copies."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 
-from meshloom._layout.formats import Format, Placed, format_of, to_spec
+from meshloom._layout.formats import Format, Placed, format_of, host_memory, to_spec
 from meshloom._layout.layout import Layout, sharding_of
 from meshloom._layout.mesh import Mesh
 from meshloom._state.replicas import AXIS
@@ -21,10 +21,16 @@ class Residence:
     layout: Layout
     explicit: bool
     """Whether the user or the initial value gave the layout."""
+    memory: str | None = None
+    """The kind of host memory that the initial value was in."""
 
     @classmethod
     def choose(cls, mesh: Any, layout: Any, initial: "Residence | None") -> "Residence":
         """From the arguments of `Variable`, and where its initial value lies."""
+        return replace(cls._by_layout(mesh, layout, initial), memory=initial.memory if initial else None)
+
+    @classmethod
+    def _by_layout(cls, mesh: Any, layout: Any, initial: "Residence | None") -> "Residence":
         if mesh is not None and not isinstance(mesh, Mesh):
             raise TypeError(f"mesh= takes a meshloom.Mesh, such as Mesh('data:4'), not {mesh!r}.")
         if isinstance(layout, Layout) and layout.mesh is not None:
@@ -53,7 +59,7 @@ class Residence:
     def on(cls, sharding: NamedSharding) -> "Residence":
         layout = Layout.from_sharding(sharding)
         assert layout.mesh is not None
-        return cls(layout.mesh, layout, any(layout.spec or ()))
+        return cls(layout.mesh, layout, any(layout.spec or ()), host_memory(sharding))
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ class VariableOptions:
         """The format of the value as read. A slot of another rank than its weight is replicated."""
         mesh, layout = self.residence.mesh, self.residence.layout
         layout = layout if len(shape) == self.rank else Layout(mesh, ())
-        return Format.of(shape, dtype, sharding_of(layout, len(shape), mesh))
+        return replace(Format.of(shape, dtype, sharding_of(layout, len(shape), mesh)), memory=self.residence.memory)
 
     def stored_format(self, shape: tuple[int, ...], dtype: Any) -> Format:
         """The format of the cell, which for an on-read variable has a row a replica."""
@@ -104,4 +110,4 @@ class VariableOptions:
                 f"{self.residence.layout!r}. Give layout= a named layout that leaves out {AXIS!r}."
             )
         rows = to_spec([AXIS if AXIS in mesh.shape else None], 1)
-        return Format((self.replicas, *shape), dtype, format.mesh, rows + format.spec)
+        return replace(format, shape=(self.replicas, *shape), spec=rows + format.spec)

@@ -1,54 +1,38 @@
-"""A step with the shapes of its state and batch, and loops for it that allocate nothing."""
+"""A step with the shapes of its state and batch, and its programs, for which nothing is allocated."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
-from meshloom._compiler.batch_flow import BatchFlow, follow_batch
-from meshloom._compiler.specs import split_dim
+from meshloom._compiler.strategy import Strategy
 from meshloom._feeds.batches import Batch
 from meshloom._graph import jaxprs
 from meshloom._layout.formats import zeros
-from meshloom._layout.mesh import Mesh
-from meshloom._loop.explain import Leaf
+from meshloom._layout.mesh import trace_on
+from meshloom._loop.builder import Builder
+from meshloom._loop.explain import Leaf, Report, explain
 from meshloom._loop.held import NUMBERS, is_array
-from meshloom._loop.loop import Loop
 from meshloom._loop.sources import read_state
 from meshloom._state.outline import is_live
-from meshloom._state.scope import Traced
 from meshloom._state.variable import Variable, backing_of, copy_holding
 
 
-@dataclass(frozen=True)
-class Options:
-    """What `Loop` takes from a plan."""
-
-    mesh: Mesh
-    update: str = "sharded"
-    microbatches: int | None = None
-    layouts: Any = None
-    dims: Any = None
-
-    def _loop_options(self) -> dict[str, Any]:
-        return vars(self)
-
-
-class Job:
+class Problem:
     """Traces the step once, for one microbatch, with the first of `probes` that it accepts.
 
     `microbatches` is the count that the step gives `accumulate`, or None if it does not call it.
     """
 
     def __init__(
-        self, step: Callable[..., Any], state: Any, batch: Any, batch_layouts: Any, probes: Sequence[Options]
+        self, step: Callable[..., Any], state: Any, batch: Any, batch_layouts: Any, probes: Sequence[Strategy]
     ) -> None:
         self._step, self._batch_layouts = step, batch_layouts
-        paths, self._leaves, contents, self._structure = read_state(state)
+        paths, self._leaves, contents, self._structure = trace_on(probes[-1].mesh, lambda: read_state(state))
         self._cells = [cell for x in self._leaves if is_live(x) and (cell := backing_of(x).cell)]
         self._shapes = {
             i: jax.ShapeDtypeStruct(
@@ -60,43 +44,46 @@ class Job:
             if is_array(value) and not isinstance(value, Variable)
         }
         self._batch = Batch.of(batch)
-        self.batch = self._batch.abstract()
 
         # An on-read variable has a row a replica, so it settles how many there are.
         counted = [x for x in self._leaves if isinstance(x, Variable) and x.synchronization == "on_read"]
         self.replicas = backing_of(counted[0]).options.replicas if counted else None
-        traced, self.microbatches, held = self._trace(probes)
+        held = self._trace(probes)
         for i, path in enumerate(paths):
             # A Python number that the step changes would be put on a device.
             if path in held and type(self._leaves[i]) in NUMBERS:
                 self._shapes[i] = jax.ShapeDtypeStruct((), held[path].dtype, weak_type=True)
 
-        self.graph = jaxprs.read(traced.jaxpr)
         self.leaves = dict(zip(held, self.graph.inputs, strict=False))
         """The graph's input for each path of the state."""
-        self.inputs = self.graph.inputs[len(traced.cells) :]
 
-    def _trace(self, probes: Sequence[Options]) -> tuple[Traced, int | None, dict[str, Leaf]]:
+    def leaves_under(self, strategy: Strategy) -> list[Leaf]:
+        with self._builder(strategy) as builder:
+            return explain(builder, None).leaves
+
+    def compile(self, strategy: Strategy) -> Report:
+        with self._builder(strategy) as builder:
+            return explain(builder, builder.training(self._batch))
+
+    def _trace(self, probes: Sequence[Strategy]) -> dict[str, Leaf]:
         try:
-            with self.loop(replace(probes[0], microbatches=1)) as loop:
-                traced = loop._trace_step(self._batch)
-                return traced, loop._override.asked, {leaf.path: leaf for leaf in loop.explain().leaves}
+            with self._builder(replace(probes[0], microbatches=1)) as builder:
+                traced, self.microbatches = builder.trace_step(self._batch), builder.override.asked
+                self.graph = jaxprs.Reader(probes[0].mesh.shape).read(traced.jaxpr)
+                formats = builder.batch_formats(self._batch)
+                self.inputs = dict(zip(self.graph.inputs[len(traced.cells) :], formats, strict=True))
+                return {leaf.path: leaf for leaf in explain(builder, None).leaves}
         except ValueError:
             if len(probes) == 1:
                 raise
         return self._trace(probes[1:])
 
-    def follow_batch(self, axis: str) -> BatchFlow:
-        formats = self._batch.formats(Mesh({axis: 1}), axis, self._batch_layouts)
-        dims = {value: split_dim(f.spec, axis) for value, f in zip(self.inputs, formats, strict=True)}
-        return follow_batch(self.graph, {value: dim for value, dim in dims.items() if dim is not None}, axis)
-
     @contextmanager
-    def loop(self, options: Options) -> Iterator[Loop]:
-        """A loop to explain, not to run. It leaves the user's lazy variables as they were."""
+    def _builder(self, strategy: Strategy) -> Iterator[Builder]:
+        """It leaves the user's lazy variables as they were."""
         formats = [cell.format for cell in self._cells]
         try:
-            yield Loop(self._step, self._zeros, plan=options, batch_layouts=self._batch_layouts)
+            yield Builder(self._step, self._zeros, replace(strategy, batch_layouts=self._batch_layouts))
         finally:
             for cell, format in zip(self._cells, formats, strict=True):
                 cell.request(format)

@@ -252,14 +252,12 @@ def test_a_step_that_trains_twice():
     assert_equal_to_one_device(step, state, regression(steps=2), "data:3")
 
 
-def test_what_has_no_rule_is_left_to_xla_and_named():
-    def loss(w, x):
-        rows = x @ w
-        return jnp.linalg.cholesky(rows @ rows.swapaxes(1, 2) + jnp.eye(3)).sum()
+def test_what_has_no_rule_runs_whole_and_is_named():
+    def step(factor, x):
+        return lax.linalg.cholesky_update(factor, x.mean(1)), None
 
-    step, state = training(loss, draw(0, 5, 4), optax.sgd(0.01))
-    report = assert_equal_to_one_device(step, state, [draw(i, 6, 3, 5) for i in range(2)], "data:3")
-    assert "cholesky" in report.notes[0]
+    report = assert_equal_to_one_device(step, np.eye(6, dtype=np.float32), [draw(i, 6, 3) for i in range(2)], "data:3")
+    assert "no rule: cholesky_update" in report.notes[0]
 
 
 @pytest.mark.parametrize(("mesh", "options"), [("data:4", {"stacked": True, "remat": True}), ("data:2,model:2", {})])
@@ -311,6 +309,9 @@ def test_replicated_update_is_plain_data_parallelism():
     assert {c.kind for c in report.collectives} == {"all-reduce"}
     assert report.device_bytes == report.state_bytes
     assert not assert_equal_to_one_device(step, state, regression(), "data:1").collectives
+    step, state = training(lambda table, ids: jnp.sin(table[ids]).sum(), draw(0, 999, 8), ADAM)
+    report = assert_equal_to_one_device(step, state, tokens(steps=1), "data:4", update="replicated")
+    assert {c.kind for c in report.collectives} == {"all-reduce"}
 
 
 @pytest.mark.parametrize(("mesh", "remat"), [("data:3", False), ("data:2,model:2", True)])

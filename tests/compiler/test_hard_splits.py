@@ -1,4 +1,4 @@
-"""Operations that XLA's partitioner gets wrong, or aborts on, when left to itself."""
+"""Splits that are easy to get wrong: XLA's own partitioner does, or aborts on them."""
 
 import jax
 import jax.numpy as jnp

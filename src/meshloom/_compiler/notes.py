@@ -1,0 +1,80 @@
+"""Say which large values every device holds or computes whole, and why."""
+
+from collections import Counter
+
+from meshloom._base.text import size_text
+from meshloom._compiler.collectives import Transfer
+from meshloom._compiler.findings import Findings
+from meshloom._compiler.lowering import Lowered
+from meshloom._graph.graph import Graph, Node, Value
+from meshloom._graph.jaxprs import CALLBACKS
+from meshloom._graph.lines import source_line
+from meshloom._graph.rules import RULES
+
+_LARGE_BYTES = 2**20
+
+
+def constant_notes(graph: Graph) -> list[str]:
+    constants = {id(v.constant): v for node in graph.nodes for v in node.reads() if v.constant is not None}
+    return [
+        f"The step closes over an array of shape {value.shape}, which every device holds whole. "
+        "Put it in the state to have it sharded."
+        for value in constants.values()
+        if value.nbytes >= _LARGE_BYTES
+    ]
+
+
+def strategy_notes(lowered: Lowered, found: Findings) -> list[str]:
+    """Where the step gives the strategy nothing to work on."""
+    roles, notes = found.roles, []
+    if roles.batch and not any(map(found.is_active, found.placements)):
+        notes.append(f"Nothing in the step has a batch dimension on {', '.join(map(repr, roles.batch))}.")
+    in_loops = (inner for node in lowered.graph.nodes for body in node.bodies for inner in body.walk())
+    if roles.layerwise and roles.spread and not any(node.name == "all_gather" for node in in_loops):
+        notes.append("No weights are stacked for a scan over layers, so 'layerwise' gathers them all at once.")
+    return notes
+
+
+def placement_notes(lowered: Lowered, found: Findings) -> list[str]:
+    unknown = {
+        node.name
+        for node in found.choices
+        if node.name not in RULES and node.name not in CALLBACKS and any(found.placement(v).axes for v in node.inputs)
+    }
+    notes = [f"Run on whole arrays, having no rule: {', '.join(sorted(unknown))}."] if unknown else []
+    largest: dict[tuple[str, str], Value] = {}
+    counts: Counter[tuple[str, str]] = Counter()
+    for node in lowered.graph.walk():
+        for tile in node.outputs:
+            value, placement, user = lowered.origins.get(tile, (None, None, None))
+            if value is None or placement is None or value.nbytes < _LARGE_BYTES or placement.axes or placement.partial:
+                continue
+            if reason := _reason(node, value, user, found):
+                key = reason, source_line(user.source) if user else "the end of the step"
+                largest[key] = max(largest.get(key, value), value, key=lambda each: each.nbytes)
+                counts[key] += 1
+    for (reason, line), value in sorted(largest.items(), key=lambda item: -item[1].nbytes):
+        others = f", with {counts[reason, line] - 1} more" * (counts[reason, line] > 1)
+        notes.append(f"{value.dtype}{list(value.shape)} ({size_text(value.nbytes)}{others}) at {line} is {reason}.")
+    return notes
+
+
+def _reason(node: Node, value: Value, user: Node | None, found: Findings) -> str | None:
+    """None for what is as the strategy means it to be: a gathered weight, or a view of one."""
+    if not isinstance(node.run, Transfer):
+        if node.bodies or not found.sizes or (user and (user.manual or user.name.endswith("barrier"))):
+            return None
+        is_repeat = user in found.views and (value not in found.free or node.name != "random_bits")
+        return None if is_repeat else "computed on every device, since nothing splits it"
+    if user is None:
+        return "gathered whole on every device, as a result"
+    if value in user.outputs:
+        return "summed whole onto every device"
+    is_weight = not found.is_active(value) and user.name in RULES and (user.bodies or _meets_batch(user, found))
+    if is_weight or (not found.is_active(value) and (user.bodies or user in found.views)):
+        return None
+    return f"gathered whole on every device, since {user.name} needs it so"
+
+
+def _meets_batch(node: Node, found: Findings) -> bool:
+    return any(map(found.is_active, (*node.inputs, *node.outputs))) or bool(node.manual)

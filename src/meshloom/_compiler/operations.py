@@ -1,0 +1,57 @@
+"""What the nodes of a device's program run, other than moves."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from meshloom._compiler.placement import Choice, Sizes, named, parts
+from meshloom._graph.factors import Factor, Factors, Tiles
+from meshloom._graph.graph import Node, Value
+from meshloom._layout.formats import zeros
+
+
+@dataclass(frozen=True)
+class OnTiles:
+    """An operation that is split."""
+
+    tiles: Tiles
+
+    @classmethod
+    def of(cls, node: Node, factors: Factors, choice: Choice, sizes: Sizes, *, wide: bool) -> "OnTiles":
+        counts = {factor: parts(axes, sizes) for factor, axes in choice.items()}
+        return cls(Tiles(node, factors, counts, partial(_index, choice), wide))
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return self.tiles.compute(*operands)
+
+
+@dataclass(frozen=True)
+class OnFirstDevice:
+    """An operation that must run once. The other devices give zeros, so its results are partial sums."""
+
+    run: Callable[..., Sequence[Any]]
+    axes: tuple[str, ...]
+    results: tuple[Value, ...]
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        return lax.cond(
+            lax.axis_index(self.axes) == 0,
+            lambda: list(self.run(*operands)),
+            lambda: [zeros(value.shape, value.dtype) for value in self.results],
+        )
+
+
+def cast(dtype: Any, array: Any) -> list[Any]:
+    return [jnp.asarray(array).astype(dtype)]
+
+
+def make_zeros(shape: tuple[int, ...], dtype: Any) -> list[Any]:
+    return [zeros(shape, dtype)]
+
+
+def _index(choice: Mapping[Factor, Any], factor: Factor) -> Any:
+    return lax.axis_index(named(choice[factor]))

@@ -1,0 +1,215 @@
+"""The compiler's passes in order, from a jaxpr for one device to a function of the buffers on a mesh."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from meshloom._compiler import experts, tables
+from meshloom._compiler.buckets import bucket
+from meshloom._compiler.callbacks import HeldErrors
+from meshloom._compiler.collectives import Links, Transfer
+from meshloom._compiler.demands import find_demands
+from meshloom._compiler.findings import Findings, Roles, Wish
+from meshloom._compiler.hlo import LABEL, Planned
+from meshloom._compiler.lowering import lower
+from meshloom._compiler.notes import constant_notes, placement_notes, strategy_notes
+from meshloom._compiler.partials import find_partials
+from meshloom._compiler.placement import Placement, Sizes, is_contiguous, named, parts
+from meshloom._compiler.products import swap_products, transpose_less
+from meshloom._compiler.propagation import Start, propagate
+from meshloom._compiler.reshard import COLLECTIVES
+from meshloom._compiler.staging import stage
+from meshloom._compiler.tidy import hoist_reshapes, tidy
+from meshloom._graph import jaxprs
+from meshloom._graph.graph import Graph, Value, prune
+from meshloom._graph.lines import source_line
+from meshloom._graph.replay import replay
+from meshloom._graph.rules.manual import USER_COLLECTIVES
+from meshloom._layout.formats import Format, from_bits, spans_hosts, to_bits, to_partition_spec
+from meshloom._layout.mesh import compiling_for
+
+
+@dataclass(frozen=True)
+class Port:
+    """An argument or a result of a step."""
+
+    format: Format
+    leaf: str | None = None
+    """Its path, if it is part of the state or the batch."""
+    stored: frozenset[str] = frozenset()
+    """The axes that split it only to save memory."""
+    is_batch: bool = False
+
+    def describe(self) -> str:
+        return f"the input {self.leaf!r}" if self.leaf else "an input"
+
+
+@dataclass(frozen=True)
+class ShardedStep:
+    """The program of each device, and what the compiler has to say about it."""
+
+    mesh: jax.sharding.Mesh
+    graph: Graph
+    inputs: Sequence[Format]
+    outputs: Sequence[Format]
+    unchanged: frozenset[int]
+    """The results that are simply the argument in the same position."""
+    planned: Sequence[Planned]
+    """The collectives, by the number in their label."""
+    notes: tuple[str, ...]
+    errors: HeldErrors | None
+    calls_host: bool
+
+    def __call__(self, *buffers: Any) -> list[jax.Array]:
+        """Traced: from the buffers of the arguments to those of the results."""
+        # A `shard_map` cannot close over an array that is on a mesh already.
+        reads = [*self.graph.outputs, *(value for node in self.graph.nodes for value in node.reads())]
+        arrays = list(dict.fromkeys(value for value in reads if isinstance(value.constant, jax.Array)))
+
+        def on_device(tiles: list[Any], constants: list[Any]) -> list[Any]:
+            values = [from_bits(tile, format.dtype) for tile, format in zip(tiles, self.inputs, strict=True)]
+            return list(
+                map(_stored, replay(self.graph, values, dict(zip(arrays, constants, strict=True))), self.outputs)
+            )
+
+        inputs, outputs = ([to_partition_spec(f.spec) for f in formats] for formats in (self.inputs, self.outputs))
+        run = jax.shard_map(
+            on_device, mesh=self.mesh, in_specs=(inputs, PartitionSpec()), out_specs=outputs, check_vma=False
+        )
+        return run(list(buffers), [value.constant for value in arrays])
+
+    def finish(self, outputs: Any) -> None:
+        """Wait for a call of a step that calls the host, and raise what its callbacks raised."""
+        jax.block_until_ready(outputs)
+        if self.errors is not None:
+            self.errors.release(self.mesh)
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The passes make many objects and no garbage cycles, so full collections only make them slower than linear."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+def shard_step(
+    jaxpr: Any,
+    mesh: jax.sharding.Mesh,
+    roles: Roles,
+    inputs: Sequence[Port],
+    outputs: Sequence[Port | None],
+    *,
+    hold_errors: bool = True,
+) -> ShardedStep:
+    """A result with no port stays where it is computed, as far as a plain array can."""
+    with _without_collection(), compiling_for(mesh):
+        reader = jaxprs.Reader(mesh.shape, mesh.devices.flat[0].platform)
+        step = shard_graph(reader.read(jaxpr), mesh, roles, inputs, outputs, hold_errors=hold_errors)
+        return replace(step, notes=(*dict.fromkeys(reader.notes), *step.notes))
+
+
+def shard_graph(
+    graph: Graph,
+    mesh: jax.sharding.Mesh,
+    roles: Roles,
+    inputs: Sequence[Port],
+    outputs: Sequence[Port | None],
+    *,
+    hold_errors: bool = True,
+) -> ShardedStep:
+    """As `shard_step`, for a graph, which it rearranges."""
+    sizes, platform = roles.sizes, mesh.devices.flat[0].platform
+    unchanged = frozenset(
+        i for i, (old, new) in enumerate(zip(graph.inputs, graph.outputs, strict=False)) if old is new
+    )
+    calls_host, errors, notes = (
+        jaxprs.calls_host(graph),
+        HeldErrors(graph) if hold_errors else None,
+        constant_notes(graph),
+    )
+
+    starts = [Start(_placement(port.format, sizes), port.stored, port.is_batch) for port in inputs]
+
+    def placements() -> Findings:
+        ports = ((value, port) for value, port in zip(graph.outputs, outputs, strict=True) if port)
+        wishes = {value: Wish(_placement(port.format, sizes).dims, port.leaf or "") for value, port in ports}
+        wishes = {value: wish for value, wish in wishes.items() if (any(wish.dims) or wish.leaf) and value.size}
+        return propagate(graph, roles, dict(zip(graph.inputs, starts, strict=True)), wishes)
+
+    if sizes:
+        swap_products(graph)
+        hoist_reshapes(graph)
+        prune(graph)
+    found = placements()
+    if sizes and any([platform == "cpu" and transpose_less(graph, found), stage(graph, found), tidy(graph, found)]):
+        found = placements()
+
+    formats = [
+        port.format if port else _as_computed(v, found, mesh) for v, port in zip(graph.outputs, outputs, strict=True)
+    ]
+    ends = [_placement(format, sizes) for format in formats]
+    partials = find_partials(graph, found)
+    if tables.add_rows_in_shards(graph, found, partials):
+        partials = find_partials(graph, found)
+    experts.keep_rows_in_place(found, partials)
+    demands = find_demands(graph, found, partials, ends)
+    if tables.look_up_in_shards(graph, demands):
+        demands = find_demands(graph, found, partials, ends)
+
+    ports = zip([*graph.outputs, *graph.inputs], [*outputs, *inputs], strict=True)
+    leaves = {value: port.leaf for value, port in ports if port and port.leaf}
+    links = Links(sizes, platform, spans_hosts(mesh), roles.spread)
+    lowered = lower(graph, demands, links, [start.placement for start in starts], ends, leaves)
+    notes += placement_notes(lowered, found) + strategy_notes(lowered, found)
+    bucket(lowered.graph)
+    planned = _labelled(lowered.graph)
+    taken = [port.format for port in inputs]
+    return ShardedStep(mesh, lowered.graph, taken, formats, unchanged, planned, tuple(notes), errors, calls_host)
+
+
+def _placement(format: Format, sizes: Sizes) -> Placement:
+    return Placement(tuple(tuple(axis for axis in axes if axis in sizes) for axes in format.spec))
+
+
+def _as_computed(value: Value, found: Findings, mesh: jax.sharding.Mesh) -> Format:
+    dims = zip(found.placement(value).dims, value.shape, strict=True)
+    spec = tuple(
+        named(axes) if is_contiguous(axes) and not size % parts(axes, found.sizes) else () for axes, size in dims
+    )
+    return Format(value.shape, value.dtype, mesh, spec)
+
+
+def _labelled(graph: Graph) -> list[Planned]:
+    """Give each collective a name to find it by in the compiled program."""
+    planned: list[Planned] = []
+    for node in graph.walk():
+        if isinstance(node.run, Transfer) and node.name in COLLECTIVES:
+            planned.append(Planned(node.run.moves[0].axes, node.run.causes))
+        elif node.manual and node.name in USER_COLLECTIVES:
+            planned.append(Planned((), (source_line(node.source),)))
+        else:
+            continue
+        node.label = f"{LABEL}{len(planned) - 1}"
+    return planned
+
+
+def _stored(value: Any, format: Format) -> Any:
+    """A tile as it is kept: a plain array, with zeros for padding."""
+    tile = to_bits(value)
+    for dim, (size, axes) in enumerate(zip(format.shape, format.spec, strict=True)):
+        if format.stored.shape[dim] > size:
+            at = lax.broadcasted_iota(np.int32, tile.shape, dim) + lax.axis_index(axes) * tile.shape[dim]
+            tile = lax.select(at < size, tile, lax.full_like(tile, 0))
+    return tile

@@ -1,0 +1,112 @@
+"""Run a step on the mesh and on one device, and say whether they agree."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+from jax.sharding import SingleDeviceSharding
+
+from meshloom import _cluster
+from meshloom._base.paths import flatten_with_paths
+from meshloom._base.text import size_text
+from meshloom._cluster.environment import memory_bytes
+from meshloom._compiler.hlo import peak_bytes
+from meshloom._feeds.batches import Batch
+from meshloom._graph import jaxprs
+from meshloom._graph.graph import Graph
+from meshloom._graph.nans import find_origin
+from meshloom._graph.replay import replay
+from meshloom._layout.formats import spans_hosts
+from meshloom._layout.mesh import on_no_mesh
+from meshloom._loop.divergence import difference, first_divergence, has_nan, tolerances
+from meshloom._loop.steps import Steps
+from meshloom._state.program import Program
+
+_LEAVES_SHOWN = 5
+
+
+@dataclass(frozen=True, repr=False)
+class Check:
+    """What `Loop.check` found. It prints as a few lines."""
+
+    ok: bool
+    """Whether the mesh gave one device's state and metrics, and no NaN."""
+    _text: str
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def check(steps: Steps, batch: Batch) -> Check:
+    program = steps.program
+    with jax.debug_nans(False), jax.debug_infs(False):
+        with _cluster.compiling(), on_no_mesh():
+            graph = jaxprs.Reader(platform=program.mesh.devices.flat[0].platform).read(program.traced.jaxpr)
+            alone = _compile_for_one_device(graph, program)
+        call = steps.prepare(batch, donate=False)
+        written, results = call.run()
+        inputs = call.on_one_device()
+        positions = [*program.written, *range(len(program.cells), len(graph.outputs))]
+        ours = [program.step.outputs[i].get(buffer) for i, buffer in zip(positions, [*written, *results], strict=True)]
+        with _cluster.compiling(), on_no_mesh():
+            theirs = alone(*inputs)
+            names, limits = _names(program), tolerances(graph)
+            before = dict(enumerate(inputs[: len(program.cells)]))
+            found = {
+                names[i]: text
+                for i, result in zip(positions, ours, strict=True)
+                if (text := difference(result, theirs[i], limits[graph.outputs[i]], before.get(i)))
+            }
+            spoiled = [names[i] for i in positions if has_nan(theirs[i])]
+            origin = find_origin(graph, inputs, [port.describe() for port in program.ports]) if spoiled else None
+        # Every process has to take part in the search, whichever of them saw the difference.
+        differs = any(_cluster.exchange("check", bool(found))) if spans_hosts(program.mesh) else bool(found)
+        lines = []
+        if spoiled:
+            lines.append(f"NaN appears in {_some(spoiled)}, on one device too. It comes from {origin or 'the step'}.")
+        if differs:
+            lines += [f"The mesh and one device differ in {_some(list(found)) or 'the view of another process'}."]
+            lines += [f"  {name}: {text}" for name, text in list(found.items())[:_LEAVES_SHOWN]]
+            lines.append(first_divergence(call, inputs))
+    agreed = f"The mesh and one device agree on {len(program.written)} changed leaves and {len(results) - 1} metrics."
+    return Check(not lines, "\n".join(lines or [agreed]))
+
+
+def _compile_for_one_device(graph: Graph, program: Program) -> Any:
+    """Raises before anything is allocated if the device could not hold it."""
+    device = program.mesh.local_devices[0]
+    inputs = [jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=SingleDeviceSharding(device)) for v in graph.inputs]
+    room = (device.memory_stats() or {}).get("bytes_limit") or memory_bytes()
+    # The device holds its tiles of the state as well, before and after the step. CPU devices share one memory.
+    sharers = len(program.mesh.local_devices) if device.platform == "cpu" else 1
+    tiles = 2 * sharers * sum(format.device_bytes for format in program.formats)
+    needed = tiles + sum(value.nbytes for value in (*graph.inputs, *graph.outputs))
+    jitted = jax.jit(lambda *arrays: replay(graph, arrays))
+    if needed <= room:
+        try:
+            needed = tiles + (peak_bytes(jitted.lower(*inputs).compile(), device.platform) or 0)
+        except jax.errors.JaxRuntimeError as error:
+            if "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            needed = room + 1
+    if needed > room:
+        raise MemoryError(
+            f"check runs the whole step on one device, which takes at least {size_text(needed)}, but a device has "
+            f"{size_text(room)}. Check a smaller batch or a smaller model on the same mesh."
+        )
+    return jitted
+
+
+def _names(program: Program) -> list[str]:
+    metrics = flatten_with_paths(program.traced.results[0])[0]
+    state = [f"state {port.leaf!r}" for port in program.ports[: len(program.cells)]]
+    return [*state, *(f"metric {path!r}" if path else "the metric" for path in metrics), "the end of the step"]
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _LEAVES_SHOWN
+    return ", ".join(names[:_LEAVES_SHOWN]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,164 @@
+"""Compile a traced function for a mesh, donate the cells that it writes, and commit their successors."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from meshloom import _cluster
+from meshloom._compiler.findings import Roles
+from meshloom._compiler.step import Port, shard_step
+from meshloom._graph import jaxprs
+from meshloom._graph.nans import find_origin
+from meshloom._layout.formats import Format
+from meshloom._layout.mesh import compiling_for
+from meshloom._state.cell import create
+from meshloom._state.scope import Traced
+
+Body = Callable[[list[Any], list[Any], list[Any]], tuple[list[Any], list[Any]]]
+"""From the buffers that are written, those that are only read, and the arguments, to the first and the results."""
+
+
+@dataclass(frozen=True)
+class Executable:
+    compiled: jax.stages.Compiled
+    call: Callable[..., Any]
+
+
+class Program:
+    """Reads and writes the cells of `traced`, and returns its flat results."""
+
+    def __init__(
+        self,
+        traced: Traced,
+        mesh: jax.sharding.Mesh,
+        roles: Roles,
+        state: Sequence[Port],
+        arguments: Sequence[Port],
+        *,
+        whole_results: bool = True,
+        hold_errors: bool = True,
+    ) -> None:
+        """Without `whole_results`, each stays where it is computed."""
+        self.traced, self.cells, self.mesh, self.roles = traced, traced.cells, mesh, roles
+        self.ports = [*state, *arguments]
+        self.formats, self.inputs = ([port.format for port in ports] for ports in (state, arguments))
+        whole = [
+            Port(Format.whole(x.shape, x.dtype, mesh)) if whole_results else None
+            for x in jax.tree.leaves(traced.results)
+        ]
+        self.step = shard_step(traced.jaxpr, mesh, roles, self.ports, [*state, *whole], hold_errors=hold_errors)
+        self.results = self.step.outputs[len(state) :]
+        self.written = [i for i in range(len(state)) if i not in self.step.unchanged]
+        self.kept = [i for i in range(len(state)) if i in self.step.unchanged]
+        self._executables: dict[tuple[str, bool], Executable] = {}
+
+    def once(self, written: list[Any], kept: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The `Body` of one call."""
+        state = dict(zip([*self.written, *self.kept], [*written, *kept], strict=True))
+        buffers = self.step(*(state[i] for i in range(len(state))), *inputs)
+        return [buffers[i] for i in self.written], buffers[len(state) :]
+
+    def executable(
+        self, body: Body | None = None, inputs: Sequence[Format] | None = None, *, donate: bool = True
+    ) -> Executable:
+        """`once`, or a body that calls it on other `inputs`, compiled at its first use."""
+        # Python code in the step may raise after a donated state has been overwritten, and so may a search for NaN.
+        donate = donate and not self.step.calls_host and not is_debugging()
+        key = (body or self.once).__name__, donate
+        if key not in self._executables:
+            self._executables[key] = self._compile(body or self.once, self.inputs if inputs is None else inputs, donate)
+        return self._executables[key]
+
+    def has_compiled(self, body: Body) -> bool:
+        return any(name == body.__name__ for name, _ in self._executables)
+
+    def prepare(self, executable: Executable, arguments: list[Any]) -> "Invocation":
+        """Put the state in this program's formats."""
+        if any(cell.pending for cell in self.cells):
+            for cell, format in zip(self.cells, self.formats, strict=True):
+                cell.request(format)
+            create(self.cells)
+        return Invocation(
+            self, executable, [cell.buffer(f) for cell, f in zip(self.cells, self.formats, strict=True)], arguments
+        )
+
+    def _compile(self, body: Body, inputs: Sequence[Format], donate: bool) -> Executable:
+        written, kept = ([self.formats[i] for i in group] for group in (self.written, self.kept))
+
+        def run(*groups: list[Any]) -> Any:
+            # XLA returns a result to the host's memory by itself, as `out_shardings` asks.
+            return body(
+                *(list(map(Format.on_devices, *pair)) for pair in zip((written, kept, inputs), groups, strict=True))
+            )
+
+        shardings = [format.sharding for format in written], [format.sharding for format in self.results]
+        jitted = jax.jit(run, donate_argnums=0 if donate else (), out_shardings=shardings)
+        with _cluster.compiling(), compiling_for(self.mesh):
+            compiled = jitted.lower(
+                *([format.stored for format in group] for group in (written, kept, inputs))
+            ).compile()
+        # JAX 0.10 refuses arguments narrower than a byte in a program that was compiled ahead of time.
+        is_narrow = any(jax.dtypes.itemsize_bits(format.bits.dtype) < 8 for format in (*self.formats, *inputs))
+        return Executable(compiled, jitted if is_narrow else compiled)
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """A compiled program with its arguments on the devices: all that can take long, or fail, is done."""
+
+    program: Program
+    executable: Executable
+    state: list[jax.Array]
+    arguments: list[Any]
+
+    def __call__(self) -> list[jax.Array]:
+        """Run it, commit what it wrote, and return the results."""
+        program = self.program
+        if is_debugging():
+            written, results = self._run_and_search()
+        else:
+            written, results = self.run()
+        for i, buffer in zip(program.written, written, strict=True):
+            program.cells[i].commit(buffer, program.formats[i])
+        return results
+
+    def run(self) -> tuple[list[jax.Array], list[jax.Array]]:
+        """What it writes, and its results, with nothing committed."""
+        program, state = self.program, self.state
+        outputs = self.executable.call(
+            [state[i] for i in program.written], [state[i] for i in program.kept], self.arguments
+        )
+        if program.step.calls_host:
+            program.step.finish(outputs)
+        return outputs
+
+    def on_one_device(self) -> list[Any]:
+        """The state and the arguments, whole. On several hosts every process must call this."""
+        buffers = zip(self.program.ports, [*self.state, *self.arguments], strict=True)
+        return [jax.device_put(port.format.get(buffer), self.program.mesh.local_devices[0]) for port, buffer in buffers]
+
+    def _run_and_search(self) -> tuple[list[jax.Array], list[jax.Array]]:
+        searches = _searches()
+        with jax.debug_nans(False), jax.debug_infs(False):
+            written, results = self.run()
+            floats = [buffer for buffer in (*written, *results) if jnp.issubdtype(buffer.dtype, jnp.inexact)]
+            for kind, is_bad in searches:
+                if any(is_bad(buffer).any() for buffer in floats):
+                    graph = jaxprs.Reader().read(self.program.traced.jaxpr)
+                    names = [port.describe() for port in self.program.ports]
+                    origin = find_origin(graph, self.on_one_device(), names, is_bad) or "the step, on the mesh only"
+                    raise FloatingPointError(f"invalid value ({kind}) encountered in {origin}. The state is as it was.")
+        return written, results
+
+
+def is_debugging() -> bool:
+    """Whether JAX has been told to stop at the first NaN or infinity."""
+    return bool(_searches())
+
+
+def _searches() -> list[tuple[str, Callable[[Any], Any]]]:
+    kinds = ("nan", jnp.isnan), ("inf", jnp.isinf)
+    return [(kind, is_bad) for kind, is_bad in kinds if getattr(jax.config, f"jax_debug_{kind}s")]

@@ -1,0 +1,136 @@
+"""`check`, `jax.debug_nans`, and what `explain` says of collectives and whole values."""
+
+import inspect
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jobs import draw, gpt, mlp_loss, mlp_params, regression, tokens, training
+from oracle import assert_trees_close
+
+import meshloom as ml
+
+CANCELLING = np.float32([1e8, 1, -1e8, 1])
+
+
+def line_of(fn, text):
+    lines, first = inspect.getsourcelines(fn)
+    return f"test_check.py:{first + next(i for i, line in enumerate(lines) if text in line)}"
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_sound_step_passes_and_the_loop_is_as_it_was(dtype):
+    model, params = gpt(compute_dtype=dtype)
+    step, state = training(model.loss, params, optax.adam(1e-3))
+    loop = ml.Loop(step, state, mesh=ml.Mesh("data:2,model:2"), layouts=model.layouts)
+    report = loop.check(tokens()[0])
+    assert report.ok and "agree" in str(report), report
+    assert loop.steps == 0
+    assert_trees_close(loop.state, state, rtol=0, atol=0)
+
+
+def test_the_first_operation_that_differs_is_named():
+    def step(w, x):
+        doubled = 2 * x
+        total = doubled.sum()
+        return w + total / 1000, jnp.sin(total)
+
+    report = ml.Loop(step, np.float32(1), mesh=ml.Mesh("data:2")).check(CANCELLING)
+    assert not report.ok
+    assert f"reduce_sum at tests/loop/{line_of(step, 'doubled.sum')}" in str(report)
+    assert "state '(the state)'" in str(report)
+
+
+def test_a_difference_inside_a_scan_is_named_with_its_pass():
+    def step(w, x):
+        def body(total, scale):
+            part = lax.cond(scale > 0, lambda: jnp.where(scale > 1, x, 1).sum(), lambda: 0.0)
+            return total + part, None
+
+        return lax.scan(body, w, jnp.float32([2, 0, 1]), reverse=True)
+
+    report = ml.Loop(step, np.float32(0), mesh=ml.Mesh("data:2")).check(CANCELLING)
+    assert f"{line_of(step, 'part = ')} " in str(report) and "reduce_sum" in str(report) and "pass 2" in str(report)
+
+
+def test_an_update_that_is_small_beside_its_weight_is_still_compared():
+    calls = itertools.count(1)
+
+    def step(w, x):
+        return w + 1e-4 * jax.pure_callback(lambda: np.float32(next(calls)), jax.ShapeDtypeStruct((), np.float32)), None
+
+    report = ml.Loop(step, np.ones(8, np.float32), mesh=ml.Mesh("data:2")).check(np.ones(2))
+    assert not report.ok and "pure_callback" in str(report)
+
+
+def spoiled(w, x):
+    harmless = jnp.where(x > 0, jnp.sqrt(x), 0).sum()
+
+    def body(total, shift):
+        return total + jnp.log(x + shift).mean(), None
+
+    total, _ = lax.scan(body, harmless, jnp.float32([9, 0]))
+    return w + total, total
+
+
+def test_the_source_of_a_nan_is_named():
+    loop = ml.Loop(spoiled, np.ones(6, np.float32), mesh=ml.Mesh("data:2"))
+    report = loop.check(np.float32([1, 2, -3]))
+    assert not report.ok
+    assert f"log at tests/loop/{line_of(spoiled, 'jnp.log')}" in str(report)
+    assert "the input 'batch'" in str(loop.check(np.float32([1, np.nan, 3])))
+    assert loop.check(np.float32([1, 2, 3])).ok
+
+
+@pytest.mark.parametrize(
+    "run", [lambda loop, batches: loop.run(batches), lambda loop, batches: list(map(loop.step, batches))]
+)
+def test_debug_nans_names_the_line_and_keeps_the_state(run):
+    loop, good = ml.Loop(spoiled, np.zeros(6, np.float32), mesh=ml.Mesh("data:2")), np.float32([1, 2, 3])
+    total = loop.step(good)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=line_of(spoiled, "jnp.log")):
+        run(loop, [good, good, -good, good])
+    assert loop.steps == 3
+    np.testing.assert_allclose(loop.state, 3 * total, rtol=1e-6)
+
+
+def test_a_step_that_one_device_cannot_hold_is_refused_before_it_runs():
+    loop = ml.Loop(lambda w, x: (w + x.sum(), None), lambda: jnp.zeros((2**20, 2**19)), mesh=ml.Mesh("data:8"))
+    with pytest.raises(MemoryError, match="on one device, which takes at least"):
+        loop.check(np.ones(8))
+
+
+def test_explain_gives_each_collectives_axes_cause_and_bytes():
+    def step(state, x):
+        hidden = jnp.tanh(x @ state["up"])
+        return state, jnp.square(hidden @ state["down"]).sum(1)
+
+    state, layouts = {"up": draw(0, 256, 2048), "down": draw(1, 2048, 128)}, {"up": (None, "model"), "down": ("model",)}
+    report = ml.Loop(step, state, mesh=ml.Mesh("data:4,model:2"), layouts=layouts).explain(draw(2, 8, 256))
+    found = {c.cause.split(" ")[0].removeprefix("tests/loop/"): c for c in report.collectives if c.bytes > 100}
+    assert {cause: (c.kind, c.axes, c.sent_bytes) for cause, c in found.items()} == {
+        "up": ("all-gather", ("data",), 2**20 * 3 // 4),
+        "down": ("all-gather", ("data",), 2**19 * 3 // 4),
+        line_of(step, "jnp.square"): ("all-reduce", ("model",), 2 * 128 * 4),
+    }
+    assert report.to_dict()["sent_bytes"] == sum(c.sent_bytes for c in report.collectives)
+
+
+def test_explain_notes_large_values_that_are_whole():
+    def step(state, x):
+        ordered = jnp.sort(x)
+        return state, (ordered[0], jnp.linalg.cholesky(state)[0, 0])
+
+    loop = ml.Loop(step, np.eye(512, dtype=np.float32), mesh=ml.Mesh("data:4"))
+    notes = loop.explain(jax.ShapeDtypeStruct((2**18,), np.float32)).notes
+    for text, reason in (("jnp.sort", "gathered whole on every device, since sort"), ("cholesky", "computed on every")):
+        assert [note for note in notes if line_of(step, text) in note and reason in note], notes
+
+
+def test_explain_has_no_note_on_an_ordinary_step():
+    step, state = training(mlp_loss, mlp_params((512, 1024, 512)), optax.adam(0.1))
+    assert not ml.Loop(step, state, mesh=ml.Mesh("data:4")).explain(regression(2048, 1, 512, 512)[0]).notes

@@ -1,0 +1,92 @@
+"""One random step: its mesh, layouts and operations, and its comparison with one device."""
+
+import random
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import meshloom as ml
+from random_steps import operations
+
+MESHES = [
+    "data:2", "data:3", "data:8", "data:2,model:3", "model:4,data:2", "data:1,model:5", "data:2,seq:4",
+    "data:2,seq:2,model:2", "data:2,seq:2,model:2", "seq:2,model:2,data:2",
+]  # fmt: skip
+
+
+class Case:
+    def __init__(self, seed):
+        self.seed, self.choose = seed, random.Random(seed)
+        choose = self.choose
+        self.mesh = ml.Mesh(choose.choice(MESHES))
+        flavour = choose.choice(["plain"] * 4 + ["special", "narrow"])
+        self.special, self.narrow = flavour == "special", flavour == "narrow"
+        # Rounding could flip a comparison of narrow floats, and what LAPACK makes of a NaN is not specified.
+        more = {"narrow": operations.NARROW * 4, "special": operations.JUMPY}
+        self.operations = operations.SMOOTH + more.get(flavour, operations.JUMPY * 2 + operations.LINEAR_ALGEBRA)
+        self.length, self.microbatches = choose.choice([2, 2, 3]), choose.choice([1, 1, 1, 1, 2])
+        self.shape = [choose.choice([1, 2, 3, 4, 4, 5, 6, 8, 8, 12]) for _ in range(3)]
+        self.shapes, self.used, self.on_mesh = {}, {}, False
+
+    def layout(self, choose, rank):
+        spec = [[] for _ in range(rank)]
+        for axis in choose.sample(list(self.mesh.shape), len(self.mesh.shape)):
+            if rank and choose.random() < 0.6:
+                choose.choice(spec).append(axis)
+        return tuple(map(tuple, spec))
+
+    def forward(self, weights, x, zero):
+        y = operations.Source(str(self.seed), self, {**weights, "zero": zero}).chain(self.length)(x * weights["first"])
+        return jnp.sin(y).sum(), y
+
+    def step(self, weights, batch):
+        if self.microbatches > 1:
+            loss = lambda weights, x: self.forward(weights, x, batch["zero"])[0]  # noqa: E731
+            metrics, gradients = ml.accumulate(loss, weights, batch["x"], microbatches=self.microbatches)
+        else:
+            differentiate = jax.value_and_grad(self.forward, (0, 1), has_aux=True)
+            metrics, (gradients, of_batch) = differentiate(weights, batch["x"], batch["zero"])
+            metrics = metrics, of_batch
+        return jax.tree.map(jnp.subtract, weights, gradients), metrics
+
+    def inputs(self):
+        draw = partial(np.random.default_rng(self.seed).standard_normal, dtype=np.float32)
+        jax.eval_shape(self.forward, {"first": np.float32(0)}, np.zeros(self.shape, np.float32), np.int32(0))
+        weights = {name: draw(shape) for name, shape in {"first": (self.shape[2],), **self.shapes}.items()}
+        x = draw((self.shape[0] * self.microbatches, *self.shape[1:]))
+        for _ in range(self.choose.randint(1, 2) * self.special):
+            x.flat[self.choose.randrange(x.size)] = self.choose.choice([np.nan, np.inf, -np.inf])
+        return weights, {"x": x, "zero": np.int32(0)}
+
+    def options(self, weights):
+        choose, axes = self.choose, list(self.mesh.shape)
+        options = {"update": choose.choice(["sharded", "sharded", "layerwise", "replicated"])}
+        options["layouts"] = {
+            f"/{name}": self.layout(choose, w.ndim) for name, w in weights.items() if choose.random() < 0.5
+        }
+        usual = ("data", "seq" if "seq" in axes else None, "model" if choose.random() < 0.3 else None)
+        options["batch_layouts"] = {"x": choose.choice([usual, self.layout(choose, 3)])}
+        if len(axes) > 1 and choose.random() < 0.2:
+            options |= {"batch_axis": tuple(choose.sample(axes, 2)), "batch_layouts": None}
+        if options["update"] != "replicated" and choose.random() < 0.2:
+            options["state_axis"] = choose.choice(axes)
+        return options
+
+    def run(self):
+        """Raises unless the mesh changes the weights as one device does, and gives its metrics."""
+        weights, batch = self.inputs()
+        expected = jax.device_get(jax.jit(self.step)(weights, batch))
+        options, self.on_mesh = self.options(weights), True
+        self.description = f"seed {self.seed}: {self.mesh}, {self.shape}, {list(self.used.values())}, {options}"
+        loop = ml.Loop(self.step, weights, mesh=self.mesh, **options)
+        metrics = jax.device_get(loop.step(batch))
+        got, wanted = (
+            (jax.tree.map(np.subtract, state, weights), rest) for state, rest in ((loop.state, metrics), expected)
+        )
+        for (path, one), other in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(wanted), strict=True):
+            scale = np.abs(other[np.isfinite(other)]).max(initial=1)
+            name = f"{jax.tree_util.keystr(path)} of {self.description}"
+            np.testing.assert_allclose(one, other, rtol=0, atol=(0.06 if self.narrow else 3e-4) * scale, err_msg=name)
+        return loop
