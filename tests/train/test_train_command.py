@@ -118,6 +118,20 @@ def test_thirty_steps_learn_and_leave_their_records(unbroken, folder):
     assert np.corrcoef(heights, losses(unbroken))[0, 1] < -0.999
 
 
+def test_three_axes_give_the_losses_of_one_device_and_pass_the_check(train, tmp_path):
+    alone, split = tmp_path / "alone", tmp_path / "split"
+    assert train(alone, mesh="data:1", steps=5).status == 0
+    result = train(split, "--check", mesh="data:2,seq:2,model:2", steps=5)
+    assert result.status == 0 and "The mesh and one device agree" in result.errors
+    np.testing.assert_allclose(losses(split), losses(alone), rtol=1e-5)
+
+
+def test_a_check_that_fails_stops_the_run(command, monkeypatch):
+    batch = Trainer.batch
+    monkeypatch.setattr(Trainer, "batch", lambda self, step: batch(self, step) | {"rate": np.float32("nan")})
+    assert_refused(command("notes.txt", *SMALL, "--mesh", "data:2", "--check"), "no step was taken", "batch/rate")
+
+
 def test_the_exported_model_has_the_held_out_loss_on_the_end_of_the_text(meshloom, unbroken, folder, tmp_path):
     export = tmp_path / "export"
     assert meshloom("checkpoint", "convert", checkpoints(unbroken)[-1], export).status == 0

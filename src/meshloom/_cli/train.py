@@ -38,7 +38,7 @@ def train(
     ] = None,
     mesh: Annotated[
         str | None,
-        typer.Option(help="Such as data:4 or data:2,model:2.", show_default="all accelerators, or 2-4 CPUs"),
+        typer.Option(help="Such as data:4 or data:2,seq:2,model:2.", show_default="all accelerators, or 2-4 CPUs"),
     ] = None,
     steps: Annotated[int | None, _count("Options", "The step to stop at.", 10**9, "600, or 100 with --from")] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, metavar="N", help="For weights and batches.")] = 0,
@@ -60,6 +60,7 @@ def train(
     ] = None,
     precision: Annotated[str, _option("Training", "Compute in float32 or bfloat16.")] = "float32",
     update: Annotated[str, _option("Training", "Keep the state sharded, or replicated.")] = "sharded",
+    check: Annotated[bool, _option("Training", "First compare a step with one device's.", "--check")] = False,
     out: Annotated[
         Path | None, _option("Output", "A folder for metrics and checkpoints. The same command resumes.")
     ] = None,
@@ -99,6 +100,7 @@ def train(
         learning_rate=learning_rate,
         precision=PRECISIONS[choose("--precision", precision, PRECISIONS)],
         update=choose("--update", update, ("sharded", "replicated")),
+        check=check,
         out=out,
         save_every=save_every or min(max(steps // 10, 10), 500),
         keep=keep,

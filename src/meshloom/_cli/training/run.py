@@ -53,7 +53,9 @@ class _Run:
             self.trainer = trainer = Trainer(settings, mesh, self.display)
         self.settings = settings = trainer.settings
         self.facts = _facts(trainer)
-        _cluster.agree("the training run", self.facts | {"--save-every": settings.save_every})
+        _cluster.agree(
+            "the training run", self.facts | {"--save-every": settings.save_every, "--check": settings.check}
+        )
         self.writer: Writer | None = None
         if (out := settings.out) is not None:
             together("the claim to --out", lambda: self._claim(out, stack))
@@ -105,7 +107,15 @@ class _Run:
         else:
             self.display.say(f"{out} is already at step {self.step}; raise --steps to go on")
 
+    def _check(self) -> None:
+        report = self.trainer.loop.check(self.trainer.batch(self.step + 1))
+        if not report.ok:
+            raise ValueError(f"--check found a fault, so no step was taken. {report}")
+        self.display.say(str(report))
+
     def finish(self, as_json: bool) -> int:
+        if self.settings.check:
+            self._check()
         with self.checkpoints or StopRequests() as stops:
             stopped_by = self._train(stops.stop_requested) if self.step < self.settings.steps else None
         summary = {

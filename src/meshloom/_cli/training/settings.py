@@ -47,6 +47,7 @@ class Settings:
     learning_rate: float
     precision: str
     update: str
+    check: bool
     out: Path | None
     save_every: int
     keep: int
@@ -104,8 +105,8 @@ def parse_steps(text: str | None) -> range:
 def plan_devices(mesh: str | None) -> tuple[dict[str, int], int]:
     """The mesh's axes, and the number of CPU devices that each process needs if it has no accelerator."""
     axes = parse_axes("data:-1" if mesh is None else mesh)
-    if unknown := axes.keys() - {"data", "model"}:
-        raise ValueError(f"training uses the mesh axes 'data' and 'model', not {min(unknown)!r}")
+    if unknown := axes.keys() - {"data", "seq", "model"}:
+        raise ValueError(f"training uses the mesh axes 'data', 'seq' and 'model', not {min(unknown)!r}")
     axes = axes if "data" in axes else {"data": 1} | axes
     processes, size = process_count(), abs(math.prod(axes.values()))
     if -1 in axes.values():

@@ -76,7 +76,10 @@ class Trainer:
         state: Any = new_state
         if params is not None:
             state = {"params": params, "optimizer": optimizer_state_on_host(optimizer, params)}
-        self.loop = ml.Loop(self._step, state, mesh=mesh, layouts=self.model.layouts, update=settings.update)
+        by_token = {"ids": ("data", "seq")} if "seq" in mesh.shape else None
+        self.loop = ml.Loop(
+            self._step, state, mesh=mesh, layouts=self.model.layouts, batch_layouts=by_token, update=settings.update
+        )
 
     def batch(self, step: int) -> dict[str, Any]:
         # The rate is an input, so that runs of any length share one compiled program.
@@ -92,12 +95,12 @@ class Trainer:
         return {"params": optax.apply_updates(params, updates), "optimizer": slots}, metrics
 
     def held_out_loss(self) -> float:
-        def row_losses(state: dict[str, Any], ids: jax.Array, mask: jax.Array) -> jax.Array:
-            return jax.vmap(partial(self.model.loss, state["params"]))(ids)
+        def row_losses(state: dict[str, Any], batch: dict[str, Any], mask: jax.Array) -> jax.Array:
+            return jax.vmap(partial(self.model.loss, state["params"]))(batch["ids"])
 
         size = self.settings.batch // self.settings.microbatches
         rows = self.corpus.held_out(_HELD_OUT_BATCHES * self.settings.batch)
-        batches = (rows[start : start + size] for start in range(0, len(rows), size))
+        batches = ({"ids": rows[start : start + size]} for start in range(0, len(rows), size))
         return float(np.mean(self.loop.evaluate(row_losses, batches)))
 
     def sample(self) -> str:
