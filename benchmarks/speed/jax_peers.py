@@ -22,9 +22,10 @@ import meshloom as ml
 _WAIT_EVERY = 12
 
 
-def meshloom(track, forms):
+def meshloom(track, forms, library=ml, peer="meshloom"):
+    mesh = library.Mesh(track.mesh.shape, devices=track.mesh.devices)
     for form in forms:
-        loop = ml.Loop(track.job.step, track.state, mesh=track.mesh)
+        loop = library.Loop(track.job.step, track.state, mesh=mesh)
         run = partial(_through_run if form == "run" else _through_step, loop, track.batches)
         started = time.perf_counter()
         if form == "step":
@@ -32,7 +33,8 @@ def meshloom(track, forms):
         seconds = time.perf_counter() - started if form == "step" else None
         losses = [float(loss) for loss in run(CHECKED_STEPS)]
         report = loop.explain()
-        yield Runner("meshloom", form, run, losses, report.device_bytes, report.peak_bytes, seconds)
+        moved = sum(collective.bytes * collective.count for collective in report.collectives)
+        yield Runner(peer, form, run, losses, report.device_bytes, report.peak_bytes, seconds, moved_bytes=moved)
 
 
 def _through_run(loop, batches, steps):

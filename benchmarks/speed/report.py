@@ -40,6 +40,9 @@ def summarise(name, result):
         if donated := _form(result, "jit", "donated"):
             part = ours["peak_bytes"] / donated["peak_bytes"]
             checks.append(_check("Peak memory over donated plain jit", part, most=setting.memory_target))
+    if "release" in best:
+        for what, key in (("Peak memory", "peak_bytes"), ("Bytes in collectives", "moved_bytes")):
+            checks.append(_check(f"{what} over {PEERS['release']}", ours[key] / best["release"][key], most=1.03))
     error = max(np.max(np.abs(np.divide(f["losses"], ours["losses"]) - 1)) for f in forms if f["losses"])
     finite = all(np.isfinite(form["losses"] or 0).all() for form in forms)
     tolerance = _LOSS_TOLERANCE if result["device"] == "cpu" else _ACCELERATOR_LOSS_TOLERANCE

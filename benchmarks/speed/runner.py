@@ -35,6 +35,8 @@ class Runner:
     peak_bytes: int | None
     compile_seconds: float | None = None
     step_seconds: list[float] = field(default_factory=list)
+    moved_bytes: int | None = None
+    """The sizes of a step's collectives, summed."""
 
 
 def take(batches, steps):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 # Each JAX peer is compiled with each of these sets of XLA options, and its fastest form counts.
 COMPILER_OPTIONS: list[dict[str, object]] = [{}]
 
+RELEASE = "13bb09c"
+
 PEERS = {
     "jit": "plain jit",
     "annotated": "annotated jit",
@@ -13,6 +15,7 @@ PEERS = {
     "zero": "PyTorch ZeRO",
     "fsdp": "PyTorch FSDP2",
     "floor": "floor, no communication",
+    "release": f"commit {RELEASE}",
 }
 TORCH_PEERS = ("ddp", "zero", "fsdp")
 
@@ -44,7 +47,7 @@ SETTINGS = {
     "processes": Setting(
         "Reference job, 2 processes with one device each",
         processes=2,
-        peers=tuple(PEERS),
+        peers=tuple(peer for peer in PEERS if peer != "release"),
         targets=(
             ("jit", 1.3),
             ("annotated", 1.5),
@@ -86,7 +89,16 @@ SETTINGS = {
         forms=("step",),
         grows_from="two",
     ),
+    "release": Setting(
+        "Reference job against the first release, 2 processes",
+        processes=2,
+        forms=("run",),
+        peers=("release",),
+        targets=(("release", 0.97),),
+    ),
     "native": Setting("Reference job on the devices that JAX finds", devices=None),
     "compile": Setting("Compile time of the reference job, 8 devices", devices=8, kind="compile"),
+    "compile2": Setting("Compile time of the reference job, 2 processes", processes=2, kind="compile"),
+    "leaves": Setting("The first step of a state of 1,000 small leaves, 8 devices", devices=8, kind="leaves"),
     "pass": Setting("The pass's own time, 8 devices", devices=8, kind="pass"),
 }

@@ -26,8 +26,12 @@ def work(name, options, scratch):
     if setting.kind == "race":
         result = race.race(setting, job, mesh, options, scratch)
     else:
-        measure = compilation.compile_times if setting.kind == "compile" else compilation.pass_times
-        result = measure(job, mesh, options.rounds)
+        measures = {
+            "compile": compilation.compile_times,
+            "pass": compilation.pass_times,
+            "leaves": compilation.first_steps,
+        }
+        result = measures[setting.kind](job, mesh, options.rounds)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     result |= {"devices": mesh.size, "device": devices[0].device_kind, "cores": cores, "jax": jax.__version__}
     if jax.process_index() == 0:
