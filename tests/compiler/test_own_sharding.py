@@ -9,6 +9,7 @@ import optax
 import pytest
 from flax import nnx
 from jax import P, lax
+from jax.experimental import pallas
 from jax.sharding import NamedSharding
 from jobs import draw, training
 from oracle import assert_equal_to_one_device, assert_trees_close, bytes_sent, on_one_device
@@ -47,6 +48,20 @@ def test_a_shard_map_leaves_its_other_axes_to_the_compiler(expected):
         step, state, BATCHES, "data:2,model:4", expected=expected, layouts=(None, "model")
     )
     assert max(c.bytes for c in report.collectives) == W.nbytes / 4
+
+
+def test_the_layout_of_a_leaf_does_not_reach_into_a_shard_map():
+    def layers(stack, x):
+        return lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0].mean()
+
+    def loss(stack, x):
+        return jax.shard_map(lambda *xs: lax.pmean(layers(*xs), "data"), in_specs=(P(), P("data")), out_specs=P())(
+            stack, x
+        )
+
+    stack = draw(0, 4, 16, 16, scale=0.3)
+    expected = on_one_device(*training(layers, stack, SGD), BATCHES)
+    assert_equal_to_one_device(*training(loss, stack, SGD), BATCHES, "data:4", expected=expected)
 
 
 def test_a_shard_map_on_another_mesh_runs_and_is_named(expected):
@@ -153,3 +168,20 @@ def test_state_in_the_hosts_memory_stays_there(how, tmp_path):
     )
     assert [cell.source.sharding.memory_kind for cell in loop._held.storage] == ["pinned_host", "device"]
     assert "on the host" in str(loop.explain())
+
+
+def test_references_kernels_and_64_bit_parts_run_as_on_one_device():
+    def double(x, out):
+        out[...] = 2 * x[...]
+
+    def step(state, x):
+        total[...] += x.sum(0)
+        with jax.enable_x64():
+            largest = jnp.roll(x.astype(np.float64), 1, 0)[2:].max(0).astype(np.float32)
+        return state, (largest, pallas.pallas_call(double, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x))
+
+    mesh, x = ml.Mesh("data:3"), BATCHES[0]
+    total = jax.new_ref(ml.Layout.replicated(mesh).place(np.zeros(16)))
+    loop = ml.Loop(step, (), mesh=mesh)
+    assert_trees_close((*loop.step(x), total[...]), (x[1:-1].max(0), 2 * x, x.sum(0)))
+    assert "no rule: pallas_call" in loop.explain().notes[0]

@@ -105,7 +105,9 @@ class _Lowering:
         self, tile: Value, moves: Sequence[Move], scope: list[Node], value: Value, user: Node | None, sums: bool = False
     ) -> Value:
         cause = self.cause(value, user, sums) if moves else ""
+        maker = self.makers.get(value)
         for move in moves:
+            assert maker is None or maker.name == "leave_manual" or maker.manual.isdisjoint(move.axes)
             scope.append(
                 Node(move.kind, [tile], [Value(move.after, tile.dtype)], Transfer((move,), (cause,), self.links))
             )

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -69,21 +69,29 @@ class ShardedStep:
 
     def __call__(self, *buffers: Any) -> list[jax.Array]:
         """Traced: from the buffers of the arguments to those of the results."""
-        # A `shard_map` cannot close over an array that is on a mesh already.
+        # A `shard_map` cannot close over a reference, or over an array that is on a mesh already.
         reads = [*self.graph.outputs, *(value for node in self.graph.nodes for value in node.reads())]
-        arrays = list(dict.fromkeys(value for value in reads if isinstance(value.constant, jax.Array)))
+        closed = {id(v.constant): v.constant for v in reads if isinstance(v.constant, jax.Array | jax.Ref)}
+        references = [key for key, constant in closed.items() if isinstance(constant, jax.Ref)]
 
-        def on_device(tiles: list[Any], constants: list[Any]) -> list[Any]:
+        def on_device(tiles: list[Any], given: list[Any]) -> tuple[list[Any], list[Any]]:
+            local = {key: jax.new_ref(x) if key in references else x for key, x in zip(closed, given, strict=True)}
+            known = {value: local[id(value.constant)] for value in reads if id(value.constant) in local}
             values = [from_bits(tile, format.dtype) for tile, format in zip(tiles, self.inputs, strict=True)]
-            return list(
-                map(_stored, replay(self.graph, values, dict(zip(arrays, constants, strict=True))), self.outputs)
-            )
+            results = replay(self.graph, values, known)
+            return list(map(_stored, results, self.outputs)), [local[key][...] for key in references]
 
         inputs, outputs = ([to_partition_spec(f.spec) for f in formats] for formats in (self.inputs, self.outputs))
+        whole = PartitionSpec()
         run = jax.shard_map(
-            on_device, mesh=self.mesh, in_specs=(inputs, PartitionSpec()), out_specs=outputs, check_vma=False
+            on_device, mesh=self.mesh, in_specs=(inputs, whole), out_specs=(outputs, whole), check_vma=False
         )
-        return run(list(buffers), [value.constant for value in arrays])
+        # A step may turn 64-bit types on for a part of itself, and their moves need them too.
+        with jax.enable_x64() if any(map(_is_64_bit, reads)) else nullcontext():
+            results, contents = run(list(buffers), [x[...] if key in references else x for key, x in closed.items()])
+        for key, content in zip(references, contents, strict=True):
+            closed[key][...] = content
+        return results
 
     def finish(self, outputs: Any) -> None:
         """Wait for a call of a step that calls the host, and raise what its callbacks raised."""
@@ -203,6 +211,10 @@ def _labelled(graph: Graph) -> list[Planned]:
             continue
         node.label = f"{LABEL}{len(planned) - 1}"
     return planned
+
+
+def _is_64_bit(value: Value) -> bool:
+    return str(value.dtype) in ("float64", "int64", "uint64", "complex128")
 
 
 def _stored(value: Any, format: Format) -> Any:

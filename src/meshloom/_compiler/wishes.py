@@ -1,7 +1,7 @@
 """Carry the layouts of results and constraints backwards, so that a sum is reduced straight to where it is going."""
 
 from meshloom._compiler.findings import Wish
-from meshloom._compiler.placement import Choice, Sizes, allowed, merge, spread
+from meshloom._compiler.placement import Choice, Sizes, allowed, merge, spread, without
 from meshloom._graph.factors import Factors, Kind
 from meshloom._graph.graph import Graph, Node, Value
 from meshloom._graph.rules.pointwise import ELEMENTWISE
@@ -60,6 +60,8 @@ def _through(node: Node, factors: Factors, sizes: Sizes, wishes: dict[Value, Wis
     for wish, dims in known:
         for axes, dim in zip(wish.dims, dims, strict=True):
             choice |= spread(axes, dim, sizes)
+    # Inside a `shard_map` each device has a value of its own, which the same axes cannot split again.
+    choice = {factor: without(axes, node.manual) for factor, axes in choice.items()}
     every = factors.all()
     choice |= {factor: tuple(a for a in factor.fixed if a in sizes) for factor in every if factor.fixed is not None}
     choice = {factor: axes for factor, axes in choice.items() if factor.kind is Kind.PARALLEL}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
@@ -114,18 +114,18 @@ def tracing_for(mesh: Mesh) -> Iterator[None]:
 
 
 def trace_on(mesh: Mesh, trace: Callable[[], Result]) -> Result:
-    """Trace with `mesh` as JAX's own context too, which a bare `PartitionSpec` or `shard_map` then uses."""
+    """A bare `PartitionSpec` or `shard_map` needs `mesh` as JAX's own context, and gets it in a second attempt.
+
+    The first has none, since JAX refuses a mesh of the step's own beside one in the context.
+    """
     with tracing_for(mesh):
         try:
-            with compiling_for(mesh.jax_mesh):
-                return trace()
-        except ValueError as error:
-            if "mesh" not in str(error):
+            return trace()
+        except (ValueError, RuntimeError) as error:
+            if "mesh" not in str(error).lower():
                 raise
-            # JAX refuses a mesh of the step's own beside one in the context.
-            with on_no_mesh(), suppress(ValueError, RuntimeError):
-                return trace()
-            raise
+        with compiling_for(mesh.jax_mesh):
+            return trace()
 
 
 @contextmanager
