@@ -96,11 +96,10 @@ def test_text_is_read_whatever_it_looks_like(tmp_path, start, encoding):
     assert read(write(tmp_path / "notes.txt", text.encode(encoding))) == text
 
 
-def test_utf_16_with_no_mark_and_no_latin_start_asks_for_its_encoding(tmp_path):
-    file = write(tmp_path / "notes.txt", "Привет, мир\n".encode("utf-16-le"))
-    with pytest.raises(ValueError, match="give its --encoding"):
-        read(file)
-    assert read(file, encoding="utf-16-le") == "Привет, мир\n"
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Привет, мир\n", "“Hello,” she said.\n"])
+def test_utf_16_with_no_mark_may_start_with_any_letter(tmp_path, text, encoding):
+    assert read(write(tmp_path / "notes.txt", text.encode(encoding))) == text
 
 
 @pytest.mark.parametrize("start", [b"\0\0\0 ftypisom", b"\0\1\0\0"])

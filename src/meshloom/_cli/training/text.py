@@ -71,12 +71,20 @@ def _read_folder(folder: Path, encoding: str | None, ignore: Path | None, say: C
 def _read_file(path: Path, given: str | None) -> Iterator[str]:
     with path.open("rb") as file:
         head = file.read(4096)
-        # Tells UTF-8, UTF-16 and UTF-32 apart by fixed rules. Statistical detectors guess, and misread in silence.
-        found = json.detect_encoding(head)
+        found = _detect(head)
         encoding = given if given and found not in _MARKED else found
         if not _is_text(head.decode(encoding, errors="replace"), wide=not given and found.endswith(("-le", "-be"))):
             raise _NotText(f"{path} is not text; unpack or convert it, or if it is text give its --encoding")
         yield from _clean(_decode(chain([head], iter(partial(file.read, _BLOCK_BYTES), b"")), encoding, path))
+
+
+def _detect(head: bytes) -> str:
+    """`json` tells the Unicode encodings apart by fixed rules. Statistical detectors guess, and misread in silence."""
+    found, even, odd = json.detect_encoding(head), head[::2].count(0), head[1::2].count(0)
+    # It looks at one character. Later ones show UTF-16 too, in the zero half of every space and Latin letter.
+    if found not in _MARKED and max(even, odd) > max(len(head) // 20, 20 * min(even, odd), 1):
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return found
 
 
 def _is_text(sample: str, *, wide: bool) -> bool:
