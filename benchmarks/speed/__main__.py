@@ -21,7 +21,7 @@ from speed import report  # noqa: E402
 from speed.settings import PEERS, SETTINGS  # noqa: E402
 from speed.worker import work  # noqa: E402
 
-from meshloom._cluster.environment import gpu_count, may_have_accelerator  # noqa: E402
+from meshloom._cluster.environment import may_have_accelerator  # noqa: E402
 
 # JAX shares a GPU with PyTorch, asks no metadata server, and PyTorch's profiler keeps quiet.
 _DEFAULTS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TPU_SKIP_MDS_QUERY": "1", "KINETO_LOG_LEVEL": "6"}
@@ -54,10 +54,17 @@ def parse():
     return options
 
 
+def _gpu_count():
+    # This imports JAX, which a worker must not do before it has chosen its core.
+    from meshloom._cluster.gpus import visible_count
+
+    return visible_count()
+
+
 def measure(name, options):
     setting = SETTINGS[name]
     env = _DEFAULTS | dict(os.environ)
-    if not may_have_accelerator() or gpu_count() < (setting.devices or 0):
+    if not may_have_accelerator() or _gpu_count() < (setting.devices or 0):
         env["JAX_PLATFORMS"] = "cpu"
     command = [sys.executable, str(HERE), name, f"--rounds={options.rounds}"]
     command += ["--quick"] * options.quick + ([f"--peers={','.join(options.peers)}"] if options.peers else [])

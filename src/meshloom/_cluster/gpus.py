@@ -20,9 +20,8 @@ def equal_share(index: int, processes: int) -> list[int] | None:
     """The part that is due to one of the processes that see the same GPUs. None leaves the choice to JAX."""
     if "JAX_LOCAL_DEVICE_IDS" in os.environ or not environment.may_have_accelerator():
         return None
-    present, listed = present_count(), _listed_count(_CUDA)
-    gpus = _chosen_for_jax() or list(range(present if listed is None else min(present, listed)))
-    if not gpus or listed == 0:
+    gpus = _chosen_for_jax() or list(range(visible_count()))
+    if not gpus or _listed_count(_CUDA) == 0:
         return None
     share = len(gpus) // processes
     if not share:
@@ -42,6 +41,11 @@ def one_for(local_rank: int) -> list[int] | None:
     ]
     gpus = _chosen_for_jax() or range(min(counts, default=local_rank + 1))
     return [gpus[local_rank % len(gpus)]]
+
+
+def visible_count() -> int:
+    present, listed = present_count(), _listed_count(_CUDA)
+    return present if listed is None else min(present, listed)
 
 
 def present_count() -> int:
