@@ -71,7 +71,9 @@ class _Group:
         if len(tiles) == 1:
             stacks = [self._stacked(tiles[0])]
         else:
-            stacks = _unflatten(self._stacked(jnp.concatenate([x.ravel() for x in tiles])), [x.shape for x in tiles])
+            stacks = self._unflatten(
+                self._stacked(jnp.concatenate([x.ravel() for x in tiles])), [x.shape for x in tiles]
+            )
 
         def join(move: Move, stack: Any) -> Any:
             shape = list(stack.shape[1:])
@@ -91,13 +93,13 @@ class _Group:
         if len(stacks) == 1:
             return [self._scatter_sum(stacks[0])]
         joined = jnp.concatenate([stack.reshape(self.parts, -1) for stack in stacks], axis=1)
-        return _unflatten(self._scatter_sum(joined), [move.after for move in moves])
+        return self._unflatten(self._scatter_sum(joined), [move.after for move in moves])
 
     def all_reduce(self, combiner: str, arrays: Sequence[Any]) -> list[Any]:
         dtype, bits = arrays[0].dtype, list(map(to_bits, arrays))
         joined = bits[0] if len(bits) == 1 else jnp.concatenate([array.ravel() for array in bits])
         total = self._combined(combiner, joined).astype(joined.dtype)
-        totals = [total] if len(bits) == 1 else _unflatten(total, [array.shape for array in bits])
+        totals = [total] if len(bits) == 1 else self._unflatten(total, [array.shape for array in bits])
         return [from_bits(each, dtype) for each in totals]
 
     def all_to_all(self, move: Move, tile: Any) -> Any:
@@ -135,6 +137,21 @@ class _Group:
         if narrow_float and self.links.platform == "cpu" and array.dtype != np.float16:
             return array.view(f"uint{_bits(array.dtype)}")
         return array
+
+    def _unflatten(self, joined: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+        sizes, dim = list(map(math.prod, shapes)), joined.ndim - 1
+        if self.links.platform == "cpu" and len(set(sizes)) < len(sizes):
+            # XLA's CPU backend compiles equal kernels once, but each slice that it fuses into one makes that another.
+            # Starts that come out of a three-way branch are operands to it, not constants.
+            known = list(np.cumsum([0, *sizes[:-1]], dtype=np.int32))
+            starts = lax.switch(self.index() % 3, [lambda: known] * 3)
+            pieces = [
+                lax.dynamic_slice_in_dim(joined, start, size, dim, allow_negative_indices=False)
+                for start, size in zip(starts, sizes, strict=True)
+            ]
+        else:
+            pieces = list(lax.split(joined, sizes, axis=dim))
+        return [lax.reshape(piece, (*joined.shape[:-1], *shape)) for piece, shape in zip(pieces, shapes, strict=True)]
 
     def _stacked(self, tile: Any) -> Any:
         if self.links.over_gloo and self.parts == 2:
@@ -215,8 +232,3 @@ def _resized(array: Any, dim: int, length: int) -> Any:
     if array.shape[dim] > length:
         return lax.slice_in_dim(array, 0, length, axis=dim)
     return halos.padded(array, dim, 0, length - array.shape[dim])
-
-
-def _unflatten(joined: Any, shapes: Sequence[tuple[int, ...]]) -> list[Any]:
-    pieces = lax.split(joined, list(map(math.prod, shapes)), axis=joined.ndim - 1)
-    return [lax.reshape(piece, (*joined.shape[:-1], *shape)) for piece, shape in zip(pieces, shapes, strict=True)]
