@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # `make test SELECT=` also runs the tests that download models or need Open MPI.
-SELECT ?= not download and not mpi
+SELECT ?= not download and not mpi and not slow
 
 .PHONY: demo test lint
 

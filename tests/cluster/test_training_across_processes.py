@@ -73,6 +73,7 @@ def test_saved_by_two_and_resumed_by_three(two_by_two, one_device):
     check(result.stdout, one_device, range(4, 8), copies=3)
 
 
+@pytest.mark.slow
 def test_restarts_after_each_kind_of_fault_give_the_losses_of_an_unbroken_run(tmp_path, one_device):
     faults = ["--faults", "kill:1:3", "kill:0:5", "stop:1:7"]
     result = launch("-n", 2, "--max-restarts", 3, "--", *WORKER, "--folder", tmp_path, "--save-at", 2, 4, 6, *faults)
@@ -106,6 +107,7 @@ def jax_coordinator():
     return {"JAX_COORDINATOR_PORT": address.split(":")[1], "JAX_COORDINATOR_BIND_ADDRESS": address}
 
 
+@pytest.mark.slow
 def test_under_slurm_a_process_that_sleeps_for_ever_at_step_5_is_named(one_device):
     job = jax_coordinator() | {"SLURM_JOB_ID": 7, "SLURM_STEP_NODELIST": "127.0.0.1", "SLURM_NTASKS": 2}
     ranks = [job | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(2)]

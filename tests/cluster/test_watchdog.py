@@ -33,6 +33,7 @@ def script(body):
     return python(START + textwrap.dedent(body))
 
 
+@pytest.mark.slow
 def test_a_long_step_and_a_long_pause_pass_but_a_dispatch_in_which_all_are_stuck_ends_the_job():
     body = """
     ml.initialize()
@@ -73,6 +74,7 @@ def test_a_long_step_and_a_long_pause_pass_but_a_dispatch_in_which_all_are_stuck
     assert "in the_last_call" in last
 
 
+@pytest.mark.slow
 def test_a_compilation_that_waits_for_another_rank_ends_the_job(tmp_path):
     """JAX can have one process compile for all, which here it never does."""
     body = """

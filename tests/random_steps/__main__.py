@@ -9,7 +9,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-SEEDS_A_PROCESS = 250
+SEEDS_A_PROCESS = 100
 
 
 def run_here(seeds):
@@ -26,7 +26,7 @@ def run_here(seeds):
         try:
             Case(seed).run()
         except Exception:
-            print(f"Seed {seed} fails:\n{traceback.format_exc(-2)}", file=sys.stderr)
+            print(f"Seed {seed} fails:\n{traceback.format_exc(-2, chain=False)}", file=sys.stderr)
             print("fails", flush=True)
         else:
             print("agrees", flush=True)

@@ -286,7 +286,7 @@ def matrices(source, x):
 
 @kind(LINEAR_ALGEBRA)
 def ragged(source, x):
-    if "mapped" in source.case.used.values():
+    if any(name == "mapped" and source.path.startswith(f"{path}c") for path, name in source.case.used.items()):
         return x  # JAX cannot vmap it.
     rows, groups = x.reshape(-1, x.shape[2]), source.randint(2, 6)
     sizes = jnp.bincount(source.integers(0, groups + (source.random() < 0.3), len(rows)), length=groups)

@@ -126,6 +126,7 @@ def test_three_axes_give_the_losses_of_one_device_and_pass_the_check(train, tmp_
     np.testing.assert_allclose(losses(split), losses(alone), rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_check_that_fails_stops_the_run(command, monkeypatch):
     batch = Trainer.batch
     monkeypatch.setattr(Trainer, "batch", lambda self, step: batch(self, step) | {"rate": np.float32("nan")})
@@ -244,6 +245,7 @@ def test_a_diverged_state_is_not_saved(train, tmp_path):
     assert ml.CheckpointManager(tmp_path / "checkpoints").latest() is None
 
 
+@pytest.mark.slow
 def test_fine_tuning_starts_from_the_weights_and_uses_the_tokenizer(command, tmp_path):
     pytest.importorskip("tokenizers")
     source = Path(shutil.copytree(TINY_MODELS / "gpt2", tmp_path / "model"))

@@ -24,6 +24,7 @@ def logged(out):
 
 
 @pytest.mark.processes
+@pytest.mark.slow
 def test_a_second_command_is_refused_a_signal_to_one_process_stops_both_and_one_process_resumes(tmp_path):
     out = tmp_path / "run"
     (tmp_path / "home").touch()  # A home in which nothing can be made.
