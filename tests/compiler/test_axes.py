@@ -117,6 +117,17 @@ def test_experts_stay_in_place(dispatch, mesh, axis, batch_axis):
     assert sent_over(report, axis) < params["up"].nbytes / 4
 
 
+def test_experts_that_all_see_every_token_stay_in_place():
+    def loss(params, x):
+        hidden = jnp.tanh(jnp.einsum("bd,edf->bef", x, params["up"]))
+        results = jnp.einsum("bef,efd->bed", hidden, params["down"])
+        return jnp.square(jnp.einsum("be,bed->bd", jax.nn.softmax(x @ params["router"]), results)).mean()
+
+    params, layouts = mixture("dense")[1], dict.fromkeys(["up", "down"], ("data",))
+    report = assert_equal_to_one_device(*training(loss, params, SGD), [draw(0, 8, 8)], "data:4", layouts=layouts)
+    assert report.sent_bytes < params["up"].nbytes / 4
+
+
 def test_images_split_in_space_exchange_halos():
     def loss(kernels, x):
         for stride, kernel in zip((1, 2), kernels, strict=True):
@@ -140,6 +151,7 @@ def test_images_split_in_space_exchange_halos():
         lambda buffer, x, at: buffer.at[60:68, 2:18].add(x.reshape(8, 16)),
         lambda buffer, x, at: lax.dynamic_update_slice(buffer, x.reshape(8, 16), (at, 7)),
         lambda buffer, x, at: buffer.at[at + 37 * jnp.arange(8), :16].set(x.reshape(8, 16)),
+        lambda buffer, x, at: buffer + buffer[(x[:, 0, 0] > 0) * at, :8].sum(),
         lambda buffer, x, at: buffer.at[at].max(x.max() + buffer[at + 99]),
         lambda buffer, x, at: buffer + lax.dynamic_slice(buffer, (at, 3), (4, 4)).sum() * buffer[70:74, 8:12].sum(),
     ],

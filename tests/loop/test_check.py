@@ -117,7 +117,7 @@ def test_explain_gives_each_collectives_axes_cause_and_bytes():
         "down": ("all-gather", ("data",), 2**19 * 3 // 4),
         line_of(step, "jnp.square"): ("all-reduce", ("model",), 2 * 128 * 4),
     }
-    assert report.to_dict()["sent_bytes"] == sum(c.sent_bytes for c in report.collectives)
+    assert report.to_dict()["sent_bytes"] == sum(c["sent_bytes"] for c in report.to_dict()["collectives"])
 
 
 def test_explain_notes_large_values_that_are_whole():

@@ -48,7 +48,8 @@ class Choices:
             self.fixed = {factor: tuple(a for a in factor.fixed or () if a in found.sizes) for factor in fixed}
         self.barred = node.manual.union(*map(named, self.fixed.values()))
         self.options: dict[str, list[Factor | None]] = {}
-        self.offers: dict[Factor, list[Axes]] = {}
+        self.offers: dict[Factor, dict[Axes, int]] = {}
+        """For each factor, the axes that operands have on it, and the bytes of those operands."""
         self.firm: set[tuple[Factor, str]] = set()
         """The options under which an axis goes on being more than storage."""
         self.active = [value for value in node.inputs if found.is_active(value)]
@@ -65,8 +66,9 @@ class Choices:
 
     def _ordered(self, factor: Factor, axes: Axes) -> Axes:
         """As far as can be in an order that an operand has them in already."""
-        fitting = (offer for offer in self.offers.get(factor, ()) if set(named(offer)) <= set(axes))
-        first = max(fitting, key=len, default=())
+        offers = self.offers.get(factor, {})
+        fitting = (offer for offer in offers if set(named(offer)) <= set(axes))
+        first = max(fitting, key=lambda offer: (len(offer), offers[offer]), default=())
         return (*first, *(axis for axis in axes if axis not in first))
 
     def _add(self, factor: Factor | None, axis: str, *, firm: bool) -> None:
@@ -85,7 +87,7 @@ class Choices:
                 offered = {f: own for f, own in spread(axes, dim, found.sizes).items() if self._is_open(f)}
                 homes = {axis: factor for factor, own in offered.items() for axis in named(own)}
                 for factor, own in offered.items():
-                    self.offers.setdefault(factor, []).append(own)
+                    self.offers.setdefault(factor, {}).setdefault(own, self.lineage.bytes_of(value))
                 for axis in named(axes):
                     home, stored = homes.get(axis), self._is_stored(value, axis)
                     if axis in self.barred or (stored and meets_batch and not self._may_stay(value, home)):
@@ -101,7 +103,7 @@ class Choices:
         self._add_noise(rows)
         for axis, factors in list(self.options.items()):
             costly = any(factor and (factor.picks or factor.kind is Kind.NEIGHBOURING) for factor in factors)
-            if not self.is_product and (costly or any(self._is_contested(factor) for factor in factors)):
+            if (costly and not self.is_product) or any(map(self._is_contested, factors)):
                 self._add(None, axis, firm=False)
 
     def _is_open(self, factor: Factor) -> bool:
@@ -123,12 +125,19 @@ class Choices:
         if factor is None or self.node.name == "gather":
             return False
         if self.is_product:
-            return self._counts_experts(factor)
+            return self._counts_experts(factor) or self._leads_a_stack(value, factor)
         return all(self.lineage.bytes_of(value) >= self.lineage.bytes_of(other) for other in self.active)
 
     def _counts_experts(self, factor: Factor) -> bool:
         everywhere = all((factor,) in dims for dims in (*self.factors.operands, *self.factors.results))
         return factor.groups or everywhere
+
+    def _leads_a_stack(self, value: Value, factor: Factor) -> bool:
+        """Whether it counts matrices that each meet every row, as experts do that all see the whole batch."""
+        dims = self.factors.operands[self.node.inputs.index(value)]
+        return (
+            self.node.name == "dot_general" and len(dims) > 2 and dims[0] == (factor,) and factor.kind is Kind.PARALLEL
+        )
 
     def _find_another(self, position: int, axis: str, current: Factor | None) -> None:
         """A place for an axis that cannot stay on its dimension, or stays there only at a price."""

@@ -9,7 +9,8 @@ from meshloom._compiler.placement import Choice, Placement, named, spread, witho
 from meshloom._graph.graph import Graph, Node, Value
 from meshloom._graph.groups import Groups
 
-_LARGE_TABLE = 2**20
+# A smaller table shares its collectives with other weights.
+_LARGE_TABLE = 2**16
 _SPARSENESS = 8
 
 

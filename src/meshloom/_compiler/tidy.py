@@ -84,7 +84,7 @@ def _find_repeats(
 ) -> None:
     """Find casts made twice, and stacks that a scan only hands through."""
     for node in graph.nodes:
-        if narrows(node) and node.inputs[0] not in batch and not node.manual:
+        if narrows(node) and node.inputs[0] not in batch:
             source, result = aliases.get(node.inputs[0], node.inputs[0]), node.outputs[0]
             earlier = seen.setdefault((source, result.dtype), result)
             if earlier is not result:

@@ -82,7 +82,7 @@ class Report:
             "peak_bytes": self.peak_bytes,
             "sent_bytes": self.sent_bytes,
             "leaves": [asdict(leaf) for leaf in self.leaves],
-            "collectives": [asdict(collective) for collective in self.collectives],
+            "collectives": [asdict(each) | {"sent_bytes": each.sent_bytes} for each in self.collectives],
             "notes": self.notes,
         }
 
