@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# `make test SELECT=` also runs the tests that download models or need Open MPI.
+# `make test SELECT=` also runs the slowest tests, and those that download models or need Open MPI.
 SELECT ?= not download and not mpi and not slow
 
 .PHONY: demo test lint
