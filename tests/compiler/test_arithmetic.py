@@ -135,3 +135,9 @@ class TestRecordsUnderMicrobatches:
         variables = self.layer.init(jax.random.key(0), self.x)
         with pytest.raises(ValueError, match="does not depend on the loss"):
             ml.accumulate(loss, (variables["params"], variables["_overwrite_with_gradient"]), self.x, microbatches=4)
+
+    def test_a_gradient_that_only_ignores_its_cotangent_is_averaged_with_a_warning(self):
+        loss = jax.custom_vjp(lambda w, x: w * x.mean())
+        loss.defvjp(lambda w, x: (w * x.mean(), x.mean()), lambda slope, _: (slope, None))
+        with pytest.warns(UserWarning, match="does not depend on the loss"):
+            assert ml.accumulate(loss, jnp.ones(()), jnp.arange(4.0), microbatches=2)[1] == 1.5

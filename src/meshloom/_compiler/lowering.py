@@ -99,7 +99,8 @@ class _Lowering:
         scope = self.scopes[value]
         tile = self.move(tile, Reshard(value.shape, old, new).moves(self.sizes), scope, value, user, bool(old.partial))
         self.origins.setdefault(tile, (value, new, user))
-        return tile if new.partial else self.as_dtype(tile, value.dtype, scope)
+        is_sum = new.partial and value not in self.found.inside_experts
+        return tile if is_sum else self.as_dtype(tile, value.dtype, scope)
 
     def move(
         self, tile: Value, moves: Sequence[Move], scope: list[Node], value: Value, user: Node | None, sums: bool = False

@@ -37,7 +37,11 @@ CALLBACKS = frozenset(["pure_callback", "io_callback", "debug_callback", "debug_
 class Reader:
     """Reads for a mesh of these `axes`, or with None for one device. Calls are inlined, and dead code dropped."""
 
-    def __init__(self, axes: Mapping[str, int] | None = None, platform: str | None = None) -> None:
+    def __init__(
+        self, axes: Mapping[str, int] | None = None, platform: str | None = None, *, to_run: bool = True
+    ) -> None:
+        """A graph that is not `to_run` is only looked at, so each `shard_map` stays one node."""
+        self._to_run = to_run
         self._axes, self._platform = axes, platform or jax.default_backend()
         self._manual: frozenset[str] = frozenset()
         self._source: tuple[Any, ...] = ()
@@ -89,7 +93,7 @@ class Reader:
             names = {self._platform, *(("cuda", "rocm") if self._platform == "gpu" else ())}
             branch = next(i for i, listed in enumerate(platforms) if listed is None or names.intersection(listed))
             return self._inline(params["branches"][branch], inputs[1:], nodes)
-        if name == "shard_map":
+        if name == "shard_map" and self._to_run:
             return self._shard_map(eqn, inputs, nodes)
         if name == "sharding_constraint":
             return [self._constraint(params["sharding"], inputs[0], nodes)]
@@ -195,7 +199,13 @@ class Reader:
             line = source_line(self._source)
             self.notes.append(f"The shard_map at {line} is not on the axes of the mesh, so it runs as a vmap.")
             graph = Reader(None, self._platform).read(body)
-            return self._expand(manual.as_vmap(lambda *xs: replay(graph, xs), axes, taken, given), inputs, nodes)
+            try:
+                return self._expand(manual.as_vmap(lambda *xs: replay(graph, xs), axes, taken, given), inputs, nodes)
+            except (NotImplementedError, AssertionError, ValueError) as error:
+                raise ValueError(
+                    f"The shard_map at {line} has to run as a vmap, on one device or on a mesh without its axes "
+                    f"{axes}, and JAX cannot vmap it: {error}. Run it on a mesh with those axes, without check."
+                ) from error
 
         outer, self._manual = self._manual, self._manual | set(axes)
         for value, tile, spec in zip(inputs, tiles, taken, strict=True):

@@ -57,7 +57,7 @@ def read_state(state: Any) -> GivenState:
     if traced.written:
         raise ValueError("The state function writes to a variable. Give the variable that initial value instead.")
     paths, leaves, contents, structure = found
-    graph = jaxprs.Reader().read(traced.jaxpr)
+    graph = jaxprs.Reader(to_run=False).read(traced.jaxpr)
     initializer = Initializer(as_function(traced.jaxpr), traced.cells)
     made = (i for i, value in enumerate(contents) if is_traced(value))
     for index, i in enumerate(list(made), len(traced.cells)):

@@ -1,5 +1,6 @@
 """Gradient accumulation over microbatches."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -83,7 +84,7 @@ def accumulate(
         aux_dtypes[:] = [leaf.dtype for leaf in jax.tree.leaves(aux)]
         scale = jnp.asarray(weight, _wide(loss).dtype)
         if microbatches > 1:
-            _refuse_records(pull_back, loss, weight_paths)
+            _check_for_records(pull_back, loss, weight_paths)
         loss, gradients, aux = jax.tree.map(_wide, (loss, pull_back(jnp.ones_like(loss))[0], aux))
 
         def weigh(x: Any, is_record: bool = False) -> Any:
@@ -123,17 +124,21 @@ def accumulate(
     return (loss, aux) if has_aux else loss, gradients
 
 
-def _refuse_records(pull_back: Callable[[Any], Any], loss: Any, paths: list[str]) -> None:
-    """A "gradient" that is not zero, yet owes nothing to the loss, is a record that a mean would spoil."""
-    graph = jaxprs.Reader().read(jax.make_jaxpr(lambda pull_back, x: pull_back(x))(pull_back, loss))
+def _check_for_records(pull_back: Callable[[Any], Any], loss: Any, paths: list[str]) -> None:
+    """A "gradient" that is not zero, yet owes nothing to the loss, may be a record that a mean would spoil."""
+    graph = jaxprs.Reader(to_run=False).read(jax.make_jaxpr(lambda pull_back, x: pull_back(x))(pull_back, loss))
     of_loss, of_forward_pass = dependents(graph, graph.inputs[-1:]), dependents(graph, graph.inputs[:-1])
     for path, value in zip(paths, graph.outputs, strict=False):
         if value in of_forward_pass and value not in of_loss and _RECORDS not in path.split("/"):
-            raise ValueError(
-                f"The gradient of {path!r} does not depend on the loss: a custom_vjp returns new state through it, "
-                f"as fp8 layers do, and a mean over microbatches would be wrong. Keep it under the key {_RECORDS!r}, "
-                "as Flax does, to get its maximum; or use microbatches=1."
+            message = (
+                f"The gradient of {path!r} does not depend on the loss. If a custom_vjp returns new state through it, "
+                f"as fp8 layers do, a mean over microbatches is wrong. Keep it under the key {_RECORDS!r}, as Flax "
+                "does, to get its maximum; or use microbatches=1."
             )
+            if any("float8" in str(result.dtype) for node in graph.walk() for result in node.outputs):
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=2)
+            return
 
 
 def _read_result(result: Any, weighted: bool, has_aux: bool) -> tuple[Any, tuple[Any, Any]]:

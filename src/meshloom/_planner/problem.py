@@ -69,7 +69,7 @@ class Problem:
         try:
             with self._builder(replace(probes[0], microbatches=1)) as builder:
                 traced, self.microbatches = builder.trace_step(self._batch), builder.override.asked
-                self.graph = jaxprs.Reader(probes[0].mesh.shape).read(traced.jaxpr)
+                self.graph = jaxprs.Reader(probes[0].mesh.shape, to_run=False).read(traced.jaxpr)
                 formats = builder.batch_formats(self._batch)
                 self.inputs = dict(zip(self.graph.inputs[len(traced.cells) :], formats, strict=True))
                 return {leaf.path: leaf for leaf in explain(builder, None).leaves}
