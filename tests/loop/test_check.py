@@ -33,6 +33,18 @@ def test_a_sound_step_passes_and_the_loop_is_as_it_was(dtype):
     assert_trees_close(loop.state, state, rtol=0, atol=0)
 
 
+def test_a_step_may_close_over_an_array_on_the_mesh_and_use_variables():
+    mesh = ml.Mesh("data:2")
+    table, seen = ml.Layout(mesh, ("data",)).place(draw(0, 4, 3)), ml.Variable(0.0, mesh=mesh)
+
+    def step(key, x):
+        seen.assign_add((x @ table).sum())
+        return jax.random.fold_in(key, 1), jax.random.normal(key, x.shape) * x
+
+    assert ml.Loop(step, jax.random.key(0), mesh=mesh).check(draw(1, 6, 4)).ok
+    assert seen.value == 0
+
+
 def test_the_first_operation_that_differs_is_named():
     def step(w, x):
         doubled = 2 * x

@@ -70,8 +70,8 @@ def _reason(node: Node, value: Value, user: Node | None, found: Findings) -> str
         return "gathered whole on every device, as a result"
     if value in user.outputs:
         return "summed whole onto every device"
-    is_weight = not found.is_active(value) and user.name in RULES and (user.bodies or _meets_batch(user, found))
-    if is_weight or (not found.is_active(value) and (user.bodies or user in found.views)):
+    takes_weights = user.bodies or user in found.views or (user.name in RULES and _meets_batch(user, found))
+    if takes_weights and not found.is_active(value):
         return None
     return f"gathered whole on every device, since {user.name} needs it so"
 

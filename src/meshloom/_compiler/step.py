@@ -142,11 +142,8 @@ def shard_graph(
     unchanged = frozenset(
         i for i, (old, new) in enumerate(zip(graph.inputs, graph.outputs, strict=False)) if old is new
     )
-    calls_host, errors, notes = (
-        jaxprs.calls_host(graph),
-        HeldErrors(graph) if hold_errors else None,
-        constant_notes(graph),
-    )
+    calls_host, notes = jaxprs.calls_host(graph), constant_notes(graph)
+    errors = HeldErrors(graph) if hold_errors else None
 
     starts = [Start(_placement(port.format, sizes), port.stored, port.is_batch) for port in inputs]
 

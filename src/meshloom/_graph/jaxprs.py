@@ -16,6 +16,7 @@ from meshloom._graph import manual
 from meshloom._graph.binding import Bound
 from meshloom._graph.expansions import expansion
 from meshloom._graph.graph import Graph, Node, Value, prune
+from meshloom._graph.levels import is_traced
 from meshloom._graph.lines import source_line
 from meshloom._graph.replay import replay
 from meshloom._layout.formats import is_key, to_spec
@@ -62,11 +63,13 @@ class Reader:
 
     def _inline(self, closed: Any, arguments: Sequence[Value], nodes: list[Node]) -> list[Value]:
         jaxpr = getattr(closed, "jaxpr", closed)
-        constants = map(_value, (var.aval for var in jaxpr.constvars), getattr(closed, "consts", ()))
+        constants = map(
+            _value, (var.aval for var in jaxpr.constvars), map(self._constant, getattr(closed, "consts", ()))
+        )
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *arguments], strict=True))
 
         def find(atom: Any) -> Value:
-            return _value(atom.aval, atom.val) if isinstance(atom, core.Literal) else values[atom]
+            return _value(atom.aval, self._constant(atom.val)) if isinstance(atom, core.Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
             outer = self._source
@@ -77,6 +80,13 @@ class Reader:
                 self.results.append((eqn.primitive.name, self._source, list(results)))
             self._source = outer
         return [find(atom) for atom in jaxpr.outvars]
+
+    def _constant(self, constant: Any) -> Any:
+        """One device cannot use an array where it lies on a mesh."""
+        is_concrete = isinstance(constant, jax.Array) and not is_traced(constant)
+        if self._axes is None and self._to_run and is_concrete and len(constant.sharding.device_set) > 1:
+            return jax.device_get(constant)
+        return constant
 
     def _equation(self, eqn: Any, inputs: list[Value], nodes: list[Node]) -> list[Value]:
         name, params = eqn.primitive.name, eqn.params

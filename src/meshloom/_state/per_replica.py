@@ -1,6 +1,6 @@
 """Trace a function once for all replicas.
 
-The replicas are a `vmap` over a leading dimension that is split over "data". XLA partitions it like any
+The replicas are a `vmap` over a leading dimension that is split over "data". It is compiled like any
 other program, so model axes need nothing special, and a `psum` is a sum over that dimension.
 """
 
