@@ -142,9 +142,10 @@ class _Group:
         sizes, dim = list(map(math.prod, shapes)), joined.ndim - 1
         if self.links.platform == "cpu" and len(set(sizes)) < len(sizes):
             # XLA's CPU backend compiles equal kernels once, but each slice that it fuses into one makes that another.
-            # Starts that come out of a three-way branch are operands to it, not constants.
+            # Starts that come out of a three-way branch are operands to it, not constants. The branch reads the
+            # array so that it is scheduled beside it; elsewhere it raised the peak memory.
             known = list(np.cumsum([0, *sizes[:-1]], dtype=np.int32))
-            starts = lax.switch(self.index() % 3, [lambda: known] * 3)
+            starts = lax.switch(joined[(0,) * joined.ndim].astype(bool).astype(np.int32), [lambda: known] * 3)
             pieces = [
                 lax.dynamic_slice_in_dim(joined, start, size, dim, allow_negative_indices=False)
                 for start, size in zip(starts, sizes, strict=True)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
 
 from meshloom import _cluster
 from meshloom._base.paths import flatten_with_paths
@@ -79,7 +78,8 @@ def check(steps: Steps, batch: Batch) -> Check:
 def _compile_for_one_device(graph: Graph, program: Program) -> Any:
     """Raises before anything is allocated if the device could not hold it."""
     device = program.mesh.local_devices[0]
-    inputs = [jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=SingleDeviceSharding(device)) for v in graph.inputs]
+    sharding = jax.sharding.make_single_device_sharding(device)
+    inputs = [jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding) for value in graph.inputs]
     room = (device.memory_stats() or {}).get("bytes_limit") or memory_bytes()
     # The device holds its tiles of the state as well, before and after the step. CPU devices share one memory.
     sharers = len(program.mesh.local_devices) if device.platform == "cpu" else 1
