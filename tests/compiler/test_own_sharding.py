@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import P, lax
 from jax.experimental import pallas
 from jax.sharding import NamedSharding
@@ -110,6 +109,9 @@ def test_a_weight_constrained_to_the_batchs_axis_is_still_gathered_and_reduced_o
 
 
 def test_nnx_with_partitioning_uses_the_loops_mesh():
+    # Flax may lag behind the newest JAX.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
+
     def model(annotate=lambda init, _: init):
         init = annotate(nnx.initializers.lecun_normal(), (None, "model"))
         return nnx.Linear(16, 64, kernel_init=init, rngs=nnx.Rngs(0))
