@@ -27,9 +27,9 @@ import numpy as np
 import optax
 
 import meshloom as ml
-from meshloom._compiler.hlo import find_collectives, instructions
-from meshloom._planner.targets import find_target
-from meshloom._planner.tpus import count_cycles
+from meshloom._compiler.report.hlo import find_collectives, instructions
+from meshloom._planner.targets.find import find_target
+from meshloom._planner.targets.tpus import count_cycles
 
 CHIPS = 256
 

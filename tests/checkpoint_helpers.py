@@ -10,7 +10,7 @@ from commands import invoke
 from jax.sharding import NamedSharding, PartitionSpec
 
 import meshloom as ml
-from meshloom._checkpoint import manifest
+from meshloom._checkpoint.format import manifest
 
 DATA = Path(__file__).parent / "data" / "checkpoint"
 

@@ -10,16 +10,16 @@ import typer
 from processes import python, run_all
 
 import meshloom as ml
-from meshloom._checkpoint.manager import Saved
-from meshloom._checkpoint.unmatched import Unmatched
+from meshloom._checkpoint.io.unmatched import Unmatched
+from meshloom._checkpoint.run.manager import Saved
 from meshloom._cli.main import build_app
-from meshloom._compiler.hlo import Collective
+from meshloom._compiler.report.hlo import Collective
 from meshloom._layout.assignment import DeviceAssignment
 from meshloom._layout.formats import Placed
 from meshloom._loop.check import Check
 from meshloom._loop.explain import Leaf, Report
-from meshloom._planner.candidate import Candidate, LargeArray
-from meshloom._planner.chips import Chip
+from meshloom._planner.result.candidate import Candidate, LargeArray
+from meshloom._planner.targets.chips import Chip
 from meshloom._train.api import Run
 from meshloom._train.objectives.interface import Scores
 

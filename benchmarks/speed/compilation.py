@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from speed.jax_peers import compile_step
 
 import meshloom as ml
-from meshloom._compiler.findings import Roles
+from meshloom._compiler.place.partition import Roles
 from meshloom._compiler.step import Port, shard_step
 from meshloom._layout.formats import Format
 

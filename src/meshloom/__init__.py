@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if _TYPE_CHECKING:
     from meshloom import models
     from meshloom._checkpoint.errors import CheckpointError
-    from meshloom._checkpoint.manager import CheckpointManager
-    from meshloom._checkpoint.read import restore
-    from meshloom._checkpoint.write import save
+    from meshloom._checkpoint.io.read import restore
+    from meshloom._checkpoint.io.write import save
+    from meshloom._checkpoint.run.manager import CheckpointManager
     from meshloom._cluster.initialize import initialize
     from meshloom._feeds.infeed import Infeed
     from meshloom._layout.assignment import assign_devices
@@ -22,7 +22,7 @@ if _TYPE_CHECKING:
     from meshloom._ops.microbatches.accumulate import accumulate
     from meshloom._ops.sparse import sparse
     from meshloom._planner.plan import plan
-    from meshloom._planner.result import Plan
+    from meshloom._planner.result.plan import Plan
     from meshloom._state.replicate import replicate
     from meshloom._state.variable import Variable
     from meshloom._topology.topology import Topology
@@ -61,13 +61,13 @@ __all__ = [
 # Names load on first use, so that `meshloom --help` and the launcher never import JAX.
 _HOMES = {
     "CheckpointError": "_checkpoint.errors",
-    "CheckpointManager": "_checkpoint.manager",
+    "CheckpointManager": "_checkpoint.run.manager",
     "Infeed": "_feeds.infeed",
     "Layout": "_layout.layout",
     "Loop": "_loop.loop",
     "Mesh": "_layout.mesh",
     "Objective": "_train.objectives.interface",
-    "Plan": "_planner.result",
+    "Plan": "_planner.result.plan",
     "Topology": "_topology.topology",
     "Variable": "_state.variable",
     "accumulate": "_ops.microbatches.accumulate",
@@ -78,8 +78,8 @@ _HOMES = {
     "partition": "_layout.tiles",
     "plan": "_planner.plan",
     "replicate": "_state.replicate",
-    "restore": "_checkpoint.read",
-    "save": "_checkpoint.write",
+    "restore": "_checkpoint.io.read",
+    "save": "_checkpoint.io.write",
     "shard": "_layout.constraint",
     "sparse": "_ops.sparse",
     "train": "_train.api",

@@ -11,7 +11,7 @@ from contextlib import ExitStack
 import pytest
 from gcs_server import Server
 
-from meshloom._checkpoint.store import Folder
+from meshloom._checkpoint.io.store import Folder
 
 
 @pytest.fixture(scope="session")

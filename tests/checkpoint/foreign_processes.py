@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 import meshloom as ml
-from meshloom._checkpoint import contents, grid
+from meshloom._checkpoint.format import grid
+from meshloom._checkpoint.io import contents
 
 ml.initialize(cpu_devices=2)
 mesh, rank = ml.Mesh("data:4"), jax.process_index()

@@ -8,7 +8,7 @@ from checkpoint_helpers import assert_same, chunks, edit_manifest, flip, noise, 
 
 import meshloom as ml
 from meshloom._checkpoint.examine import find_problems
-from meshloom._checkpoint.store import Folder
+from meshloom._checkpoint.io.store import Folder
 
 
 @pytest.fixture
@@ -149,7 +149,7 @@ def test_a_file_of_20_gb_is_refused_unread(saved, file, message):
 
 
 def test_a_manifest_that_could_not_be_read_is_not_written(tmp_path, monkeypatch):
-    monkeypatch.setattr("meshloom._checkpoint.write.MOST_FILE_BYTES", 1000)
+    monkeypatch.setattr("meshloom._checkpoint.io.write.MOST_FILE_BYTES", 1000)
     with pytest.raises(ml.CheckpointError, match=r"over the limit.*`extra`"), ml.CheckpointManager(tmp_path) as manager:
         manager.save(1, {"n": 1}, extra="x" * 1000)
     assert not list(tmp_path.rglob("manifest.json"))

@@ -8,8 +8,8 @@ import pytest
 from checkpoint_helpers import assert_same, command, noise
 
 import meshloom as ml
-from meshloom._checkpoint import claim, store
-from meshloom._checkpoint.store import Folder
+from meshloom._checkpoint.io import claim, store
+from meshloom._checkpoint.io.store import Folder
 
 
 @pytest.fixture

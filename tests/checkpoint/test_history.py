@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from processes import python, run_all
 
 import meshloom as ml
-from meshloom._checkpoint import finite, runs
-from meshloom._checkpoint.store import Folder
+from meshloom._checkpoint.format import finite
+from meshloom._checkpoint.io.store import Folder
+from meshloom._checkpoint.run import runs
 
 
 @pytest.fixture(params=["disk", "gs"])

@@ -13,7 +13,7 @@ from checkpoint_helpers import assert_same, chunks, edit_manifest, flip, noise, 
 
 import meshloom as ml
 from meshloom._base.signals import caught_signals
-from meshloom._checkpoint.arrays import StoredArray
+from meshloom._checkpoint.format.arrays import StoredArray
 
 
 def state(step):

@@ -14,14 +14,14 @@ import pytest
 from processes import PATIENCE, python, run_all
 
 import meshloom as ml
-from meshloom._checkpoint import claim
-from meshloom._checkpoint.arrays import StoredArray
+from meshloom._checkpoint.format.arrays import StoredArray
+from meshloom._checkpoint.io import claim
 
 # Saves each step that it reads, and answers with how that went.
 JOB = """
 import sys
 import meshloom as ml
-from meshloom._checkpoint import claim
+from meshloom._checkpoint.io import claim
 
 claim._BEAT_SECONDS = 0.1
 manager = ml.CheckpointManager(sys.argv[1], keep=None)

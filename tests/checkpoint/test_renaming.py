@@ -3,7 +3,7 @@ import pytest
 from checkpoint_helpers import noise
 
 import meshloom as ml
-from meshloom._checkpoint.renaming import renamed
+from meshloom._checkpoint.io.renaming import renamed
 
 NAMES = ["enc/0/w", "enc/10/w", "encore", "h.0.bias"]
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 from jax.sharding import NamedSharding, PartitionSpec
 
 import meshloom as ml
-from meshloom._checkpoint import dtypes, grid
-from meshloom._checkpoint.arrays import StoredArray
+from meshloom._checkpoint.format import dtypes, grid
+from meshloom._checkpoint.format.arrays import StoredArray
 
 DTYPES = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 DTYPES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]

@@ -16,7 +16,7 @@ from processes import launch, records
 from safetensors.numpy import save_file
 
 import meshloom as ml
-from meshloom._checkpoint import grid
+from meshloom._checkpoint.format import grid
 
 TENSORS = {"h.0.w": noise(5, 3), "h.0.b": noise(3).astype(ml_dtypes.bfloat16), "h.1.w": noise(5, 3, seed=1)}
 STATE = {"h": [{"w": np.zeros((5, 3), "f4"), "b": np.zeros(3, "f4")}, {"w": np.zeros((5, 3), "f4")}]}

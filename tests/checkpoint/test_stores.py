@@ -4,8 +4,9 @@ import pytest
 from checkpoint_helpers import assert_same, command, noise, split
 
 import meshloom as ml
-from meshloom._checkpoint import claim, manifest
-from meshloom._checkpoint.store import Folder
+from meshloom._checkpoint.format import manifest
+from meshloom._checkpoint.io import claim
+from meshloom._checkpoint.io.store import Folder
 
 
 @pytest.fixture(params=["gs", pytest.param("s3", marks=[pytest.mark.processes, pytest.mark.slow])])

@@ -16,9 +16,12 @@ from checkpoint_helpers import assert_same, chunks, command, flip, idle_loop, no
 from processes import launch
 
 import meshloom as ml
-from meshloom._checkpoint import claim, examine, manifest, runs, sources
-from meshloom._checkpoint.arrays import StoredArray
-from meshloom._checkpoint.store import Folder
+from meshloom._checkpoint import examine
+from meshloom._checkpoint.format import manifest
+from meshloom._checkpoint.format.arrays import StoredArray
+from meshloom._checkpoint.io import claim, sources
+from meshloom._checkpoint.io.store import Folder
+from meshloom._checkpoint.run import runs
 
 BASE = noise(128, 256)
 STORES = ["gs", pytest.param("s3", marks=[pytest.mark.processes, pytest.mark.slow])]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import meshloom as ml
-from meshloom._checkpoint.arrays import StoredArray
+from meshloom._checkpoint.format.arrays import StoredArray
 from meshloom._state.variable import backing_of
 
 ml.initialize(cpu_devices=2)

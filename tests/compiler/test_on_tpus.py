@@ -12,9 +12,9 @@ from jobs import deep_job, draw
 from oracle import assert_trees_close
 
 import meshloom as ml
-from meshloom._compiler.collectives import Links, Transfer
-from meshloom._compiler.reshard import Move
-from meshloom._planner.targets import find_target
+from meshloom._compiler.lower.collectives import Links, Transfer
+from meshloom._compiler.place.reshard import Move
+from meshloom._planner.targets.find import find_target
 from meshloom.models._llama import experts
 
 

@@ -10,8 +10,8 @@ from random_steps.case import Case
 from random_steps.pipeline import Pipeline
 
 import meshloom as ml
-from meshloom._compiler.placement import Placement
-from meshloom._compiler.reshard import Reshard
+from meshloom._compiler.place.reshard import Reshard
+from meshloom._graph.placement import Placement
 
 SIZES = {"data": 2, "seq": 2, "model": 2}
 SPECS = st.tuples(st.permutations(list(SIZES)), st.lists(st.integers(0, 2), min_size=3, max_size=3)).map(

@@ -18,7 +18,7 @@ from meshloom._graph.kernels import _Gpu
 from meshloom._ops.attention import choice
 from meshloom._ops.attention.band import Band
 from meshloom._ops.attention.operands import Operands, Residuals
-from meshloom._planner.targets import find_target
+from meshloom._planner.targets.find import find_target
 
 needs_compiler = pytest.mark.skipif(find_spec("jax_cuda13_plugin") is None, reason="needs the gpu-compiler extra")
 needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs a newer Mosaic")

@@ -1,7 +1,7 @@
 import pytest
 
-from meshloom._planner import targets
-from meshloom._planner.chips import Chip, Rates
+from meshloom._planner.targets import find as targets
+from meshloom._planner.targets.chips import Chip, Rates
 
 
 @pytest.fixture

@@ -14,13 +14,13 @@ from planner import convnet, gpt, training_job
 import meshloom as ml
 from meshloom._compiler.strategy import Strategy
 from meshloom._layout.patterns import resolve_layouts
-from meshloom._planner import folding
-from meshloom._planner.chips import Chip, Rates
-from meshloom._planner.measure import measure
-from meshloom._planner.network import Network
-from meshloom._planner.problem import Problem
-from meshloom._planner.proposal import Proposal
-from meshloom._planner.workload import Workload
+from meshloom._planner.cost import folding
+from meshloom._planner.cost.network import Network
+from meshloom._planner.search.problem import Problem
+from meshloom._planner.search.proposal import Proposal
+from meshloom._planner.search.workload import Workload
+from meshloom._planner.targets.chips import Chip, Rates
+from meshloom._planner.targets.measure import measure
 
 COLUMNS, ROWS = (None, "model"), ("model", None)
 

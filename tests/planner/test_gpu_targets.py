@@ -9,8 +9,8 @@ from planner import gpt, mlp
 from reference_job import MODEL
 
 import meshloom as ml
-from meshloom._planner import gpus
-from meshloom._planner.targets import find_target
+from meshloom._planner.targets import gpus
+from meshloom._planner.targets.find import find_target
 from meshloom._state.program import compiler_options
 
 needs_compiler = pytest.mark.skipif(find_spec("jax_cuda13_plugin") is None, reason="needs the gpu-compiler extra")

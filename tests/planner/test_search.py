@@ -13,8 +13,10 @@ from oracle import assert_trees_close, on_one_device
 from processes import launch, python, records
 
 import meshloom as ml
-from meshloom._planner import search, targets, tpus
-from meshloom._planner.prices import Price
+from meshloom._planner.cost.estimate import Price
+from meshloom._planner.search import search
+from meshloom._planner.targets import find as targets
+from meshloom._planner.targets import tpus
 
 pytestmark = pytest.mark.usefixtures("links")
 needs_compiler = pytest.mark.skipif(find_spec("jax_cuda13_plugin") is None, reason="needs the gpu-compiler extra")

@@ -12,11 +12,11 @@ import tables
 from oracle import assert_same_changes, on_one_device
 
 import meshloom as ml
-from meshloom._compiler.collectives import Links
+from meshloom._compiler.lower.collectives import Links
 from meshloom._compiler.strategy import Strategy
-from meshloom._planner.chips import Chip, Rates
-from meshloom._planner.problem import Problem
-from meshloom._planner.targets import find_target
+from meshloom._planner.search.problem import Problem
+from meshloom._planner.targets.chips import Chip, Rates
+from meshloom._planner.targets.find import find_target
 
 ONLY_MEMORY = Rates(Chip(0, np.inf, 1.0, np.inf, 0.0, ""), {}, 0.0)
 ONLY_LINKS = Rates(Chip(0, np.inf, np.inf, 1.0, 0.0, ""), {}, 0.0)

@@ -3,10 +3,10 @@ import os
 import jax
 import pytest
 
-from meshloom._compiler.hlo import Collective, find_collectives
-from meshloom._planner import tpus
-from meshloom._planner.targets import find_target
-from meshloom._planner.tpus import read_refusal
+from meshloom._compiler.report.hlo import Collective, find_collectives
+from meshloom._planner.targets import tpus
+from meshloom._planner.targets.find import find_target
+from meshloom._planner.targets.tpus import read_refusal
 
 GROUPS = "channel_id=1, replica_groups={{0,1,2,3}}"
 

@@ -9,7 +9,7 @@ import pytest
 from planner import gpt
 
 import meshloom as ml
-from meshloom._planner.targets import find_target
+from meshloom._planner.targets.find import find_target
 
 pytest.importorskip("libtpu")
 pytestmark = pytest.mark.tpu_compiler

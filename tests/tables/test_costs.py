@@ -23,7 +23,7 @@ from recommenders import (
 )
 
 import meshloom as ml
-from meshloom._planner.targets import find_target
+from meshloom._planner.targets.find import find_target
 
 ADAGRAD = optax.adagrad(0.1)
 TABLE_BYTES = 400_000 * 32 * 4

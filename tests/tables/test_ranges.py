@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from jax import lax
 
-from meshloom._compiler.sparse.ranges import Range, result_range
 from meshloom._graph.jaxprs import Reader
+from meshloom._graph.ranges import Range, result_range
 
 ENDS = np.float32([-np.inf, -3e38, -2, -1e-30, -0.0, 0, 1e-30, 0.5, 1, 3e38, np.inf])
 UNARY = [lax.abs, lax.neg, lax.sqrt, lax.rsqrt, lax.square, lax.sign, lax.tanh, lax.is_finite, lambda x: x**-2]

@@ -30,7 +30,7 @@ from recommenders import (
 )
 
 import meshloom as ml
-from meshloom._compiler.sparse.ids import merge
+from meshloom._compiler.embeddings.ids import merge
 
 ADAGRAD = optax.adagrad(0.3)
 SCHEDULE = optax.linear_schedule(0.3, 0.1, 4)

@@ -120,7 +120,7 @@ def test_a_run_that_has_lost_its_folder_logs_no_more(train, tmp_path, monkeypatc
         (tmp_path / "checkpoints" / ".writer").write_text('{"id": "another"}')
         return batch(trainer, step, rate)
 
-    monkeypatch.setattr("meshloom._checkpoint.claim._BEAT_SECONDS", 1000)
+    monkeypatch.setattr("meshloom._checkpoint.io.claim._BEAT_SECONDS", 1000)
     monkeypatch.setattr(Trainer, "batch", taken_over)
     assert_refused(train(tmp_path), "another job has taken over")
     assert metrics(tmp_path) == []

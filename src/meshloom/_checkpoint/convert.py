@@ -8,15 +8,17 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from meshloom._checkpoint import examine, libraries, manifest, safetensors_files
-from meshloom._checkpoint.contents import OwnContents
+from meshloom._checkpoint import examine
 from meshloom._checkpoint.errors import CheckpointError
-from meshloom._checkpoint.libraries import Opened
-from meshloom._checkpoint.renaming import Rename, renamed
-from meshloom._checkpoint.sources import from_host, wants_narrowing
-from meshloom._checkpoint.store import Folder, is_remote
-from meshloom._checkpoint.tensors import Tensor
-from meshloom._checkpoint.write import save_single
+from meshloom._checkpoint.format import manifest
+from meshloom._checkpoint.importers import libraries, safetensors_files
+from meshloom._checkpoint.importers.libraries import Opened
+from meshloom._checkpoint.importers.tensors import Tensor
+from meshloom._checkpoint.io.contents import OwnContents
+from meshloom._checkpoint.io.renaming import Rename, renamed
+from meshloom._checkpoint.io.sources import from_host, wants_narrowing
+from meshloom._checkpoint.io.store import Folder, is_remote
+from meshloom._checkpoint.io.write import save_single
 
 _OTHER_SUFFIXES = (".npz", ".npy", ".pt", ".pth", ".bin", ".pkl", ".h5", ".keras", ".msgpack", ".onnx", ".gguf", ".zip")
 _SHARD_BYTES = 5_000_000_000

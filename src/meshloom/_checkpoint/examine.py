@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from meshloom._checkpoint import grid, manifest, runs
-from meshloom._checkpoint.arrays import StoredArray
 from meshloom._checkpoint.errors import CheckpointError, DamagedError
-from meshloom._checkpoint.libraries import Opened
-from meshloom._checkpoint.parallel import Task, run_all
-from meshloom._checkpoint.store import Folder
-from meshloom._checkpoint.tensors import Tensor
+from meshloom._checkpoint.format import grid, manifest
+from meshloom._checkpoint.format.arrays import StoredArray
+from meshloom._checkpoint.importers.libraries import Opened
+from meshloom._checkpoint.importers.tensors import Tensor
+from meshloom._checkpoint.io.parallel import Task, run_all
+from meshloom._checkpoint.io.store import Folder
+from meshloom._checkpoint.run import runs
 
 
 def describe(folder: Folder) -> dict[str, Any]:

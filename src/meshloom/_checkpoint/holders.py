@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from typing import Any, Self
 
-from meshloom._checkpoint.renaming import Rename
-from meshloom._checkpoint.store import Location
-from meshloom._checkpoint.unmatched import Unmatched
+from meshloom._checkpoint.io.renaming import Rename
+from meshloom._checkpoint.io.store import Location
+from meshloom._checkpoint.io.unmatched import Unmatched
 from meshloom._layout.formats import Format, Placed
 
 

@@ -44,8 +44,10 @@ def register(app: typer.Typer) -> None:
 
 def ls(path: _AnyPath, as_json: _Json = False) -> None:
     """Show a checkpoint's arrays; for a run, its steps and the arrays of the newest."""
-    from meshloom._checkpoint import examine, libraries, runs
-    from meshloom._checkpoint.store import Folder
+    from meshloom._checkpoint import examine
+    from meshloom._checkpoint.importers import libraries
+    from meshloom._checkpoint.io.store import Folder
+    from meshloom._checkpoint.run import runs
 
     if found := libraries.find(path):
         report = examine.describe_foreign(found.open())
@@ -73,9 +75,11 @@ def ls(path: _AnyPath, as_json: _Json = False) -> None:
 
 def verify(path: _Path, as_json: _Json = False) -> None:
     """Check every file of a checkpoint, or of each in a run. Exits with 1 if any is not whole."""
-    from meshloom._checkpoint import examine, libraries, runs
+    from meshloom._checkpoint import examine
     from meshloom._checkpoint.errors import CheckpointError, bulleted
-    from meshloom._checkpoint.store import Folder
+    from meshloom._checkpoint.importers import libraries
+    from meshloom._checkpoint.io.store import Folder
+    from meshloom._checkpoint.run import runs
 
     if other := libraries.find(path):
         raise CheckpointError(

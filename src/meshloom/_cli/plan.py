@@ -175,7 +175,7 @@ def _named(name: str, target: str, rows: int | None, context: int | None, precis
     import optax
 
     import meshloom as ml
-    from meshloom._planner.targets import find_target
+    from meshloom._planner.targets.find import find_target
 
     name = choose("--model", name, _MODELS)
     precision = precision and PRECISIONS[choose("--precision", precision, PRECISIONS)]

@@ -12,35 +12,36 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from meshloom._base.paths import quoted
-from meshloom._compiler import experts, tables
-from meshloom._compiler.bits import move_as_bits
-from meshloom._compiler.buckets import bucket
-from meshloom._compiler.callbacks import HeldErrors
-from meshloom._compiler.collectives import Links, Transfer
-from meshloom._compiler.demands import find_demands
-from meshloom._compiler.findings import Findings, Roles, Wish
-from meshloom._compiler.hlo import LABEL, Planned
-from meshloom._compiler.layerwise import gather_by_layer
-from meshloom._compiler.lowering import lower
-from meshloom._compiler.notes import constant_notes, placement_notes, refuse_bare_kernels, strategy_notes
-from meshloom._compiler.operations import OnTiles
-from meshloom._compiler.partials import find_partials
-from meshloom._compiler.pipeline.schedule import schedule
-from meshloom._compiler.pipeline.stages import find_stages
-from meshloom._compiler.placement import Placement, Sizes, is_contiguous, named, parts
-from meshloom._compiler.products import multiply_as_matrices, swap_products
-from meshloom._compiler.propagation import Start, propagate
-from meshloom._compiler.recompute import recompute
-from meshloom._compiler.reshard import COLLECTIVES
-from meshloom._compiler.running_sums import add_in_place
-from meshloom._compiler.slicing import clamp_starts, separate_reads
-from meshloom._compiler.sparse.in_place import write_after_reads, written_in_place
-from meshloom._compiler.sparse.updates import update_rows
-from meshloom._compiler.staging import stage
-from meshloom._compiler.tidy import hoist_reshapes, tidy
+from meshloom._compiler.backends.workarounds import move_as_bits
+from meshloom._compiler.embeddings import shards as tables
+from meshloom._compiler.embeddings.in_place import write_after_reads, written_in_place
+from meshloom._compiler.embeddings.updates import update_rows
+from meshloom._compiler.lower.collectives import Links, Transfer
+from meshloom._compiler.lower.lowering import lower
+from meshloom._compiler.lower.operations import OnTiles
+from meshloom._compiler.place import experts
+from meshloom._compiler.place.demands import find_demands
+from meshloom._compiler.place.partials import find_partials
+from meshloom._compiler.place.partition import Findings, Roles, Wish
+from meshloom._compiler.place.propagation import Start, propagate
+from meshloom._compiler.place.reshard import COLLECTIVES
+from meshloom._compiler.place.stages import find_stages
+from meshloom._compiler.prepare.callbacks import HeldErrors
+from meshloom._compiler.prepare.products import multiply_as_matrices, swap_products
+from meshloom._compiler.prepare.recompute import recompute
+from meshloom._compiler.prepare.slicing import clamp_starts, separate_reads
+from meshloom._compiler.prepare.tidy import hoist_reshapes, tidy
+from meshloom._compiler.prepare.two_steps import stage
+from meshloom._compiler.report.hlo import LABEL, Planned
+from meshloom._compiler.report.notes import constant_notes, placement_notes, refuse_bare_kernels, strategy_notes
+from meshloom._compiler.schedule.buckets import bucket
+from meshloom._compiler.schedule.layerwise import gather_by_layer
+from meshloom._compiler.schedule.pipeline.schedule import schedule
+from meshloom._compiler.schedule.running_sums import add_in_place
 from meshloom._graph import jaxprs
 from meshloom._graph.graph import Graph, Value, prune
 from meshloom._graph.lines import source_line
+from meshloom._graph.placement import Placement, Sizes, is_contiguous, named, parts
 from meshloom._graph.replay import replay
 from meshloom._graph.rules.manual import USER_COLLECTIVES
 from meshloom._graph.unchanged import find_unchanged

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from meshloom._compiler.placement import Placement
 from meshloom._compiler.strategy import Strategy
+from meshloom._graph.placement import Placement
 from meshloom._layout.cores import axes_on
 from meshloom._layout.formats import Format, Spec, is_key
 

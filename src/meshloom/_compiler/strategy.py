@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, singledispatch
 from typing import Any
 
-from meshloom._compiler.findings import Roles
-from meshloom._compiler.recompute import LEVELS
+from meshloom._compiler.place.partition import Roles
+from meshloom._compiler.prepare.recompute import LEVELS
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.patterns import axes_named, batch_axes_of, batch_patterns, layouts_of_batch, read_axes
 

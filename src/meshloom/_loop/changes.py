@@ -10,7 +10,7 @@ import numpy as np
 from meshloom._base.paths import flatten_with_paths, quoted
 from meshloom._base.signals import uninterrupted
 from meshloom._base.text import some_text
-from meshloom._checkpoint.opaque import REGISTER, changed_place, hidden_array
+from meshloom._checkpoint.io.opaque import REGISTER, changed_place, hidden_array
 from meshloom._feeds.batches import PyTree
 from meshloom._graph.levels import is_traced
 from meshloom._layout.formats import Format, spans_hosts

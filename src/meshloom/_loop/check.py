@@ -8,7 +8,7 @@ from meshloom import _cluster
 from meshloom._base.paths import flatten_with_paths, quoted
 from meshloom._base.text import size_text, some_text
 from meshloom._cluster.environment import memory_bytes
-from meshloom._compiler.hlo import peak_bytes
+from meshloom._compiler.report.hlo import peak_bytes
 from meshloom._feeds.batches import Batch
 from meshloom._graph import jaxprs
 from meshloom._graph.graph import Graph

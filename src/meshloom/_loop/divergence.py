@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from meshloom import _cluster
-from meshloom._compiler.operations import make_zeros
+from meshloom._compiler.lower.operations import make_zeros
 from meshloom._compiler.step import Port, shard_graph
 from meshloom._graph import jaxprs
 from meshloom._graph.graph import Graph, Node, Value

@@ -11,7 +11,7 @@ from meshloom._base.axes import axes_text
 from meshloom._base.page import Chart, Table, charts_svg, page_html, page_text
 from meshloom._base.repeats import fold_paths
 from meshloom._base.text import size_text
-from meshloom._compiler.hlo import Collective, find_collectives, peak_bytes
+from meshloom._compiler.report.hlo import Collective, find_collectives, peak_bytes
 from meshloom._compiler.storage import Storage
 from meshloom._loop.builder import Builder
 from meshloom._loop.layout_notes import notes_on_layouts

@@ -12,11 +12,11 @@ from jax.sharding import NamedSharding
 
 from meshloom._base.paths import quoted, subject
 from meshloom._base.signals import uninterrupted
-from meshloom._checkpoint.opaque import REGISTER, changed_place, hidden_array, hidden_values
-from meshloom._checkpoint.read import Grow, restore_into
-from meshloom._checkpoint.renaming import Rename
-from meshloom._checkpoint.store import Location
-from meshloom._checkpoint.unmatched import Unmatched
+from meshloom._checkpoint.io.opaque import REGISTER, changed_place, hidden_array, hidden_values
+from meshloom._checkpoint.io.read import Grow, restore_into
+from meshloom._checkpoint.io.renaming import Rename
+from meshloom._checkpoint.io.store import Location
+from meshloom._checkpoint.io.unmatched import Unmatched
 from meshloom._compiler.storage import Storage, choose_storage, gathered_storage
 from meshloom._compiler.strategy import Strategy
 from meshloom._layout.formats import Format, Placed, format_of, host_memory, narrowed, spans_hosts

@@ -14,9 +14,9 @@ from meshloom import _cluster
 from meshloom._base.signals import ctrl_c_kept, uninterrupted
 from meshloom._checkpoint.errors import CheckpointError
 from meshloom._checkpoint.holders import TreeHolder
-from meshloom._checkpoint.read import Grow
-from meshloom._checkpoint.renaming import Rename
-from meshloom._checkpoint.unmatched import Unmatched
+from meshloom._checkpoint.io.read import Grow
+from meshloom._checkpoint.io.renaming import Rename
+from meshloom._checkpoint.io.unmatched import Unmatched
 from meshloom._compiler.strategy import Strategy, strategy_of
 from meshloom._feeds.batches import Batch, PyTree
 from meshloom._feeds.chunks import Chunks, Pace, Peers

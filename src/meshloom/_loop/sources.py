@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from meshloom._base.paths import flatten_with_paths, subject
-from meshloom._checkpoint.opaque import REGISTER, hidden_array
+from meshloom._checkpoint.io.opaque import REGISTER, hidden_array
 from meshloom._graph import jaxprs
 from meshloom._graph.graph import Graph
 from meshloom._graph.levels import as_function, is_traced

@@ -7,18 +7,18 @@ from numbers import Real
 
 from meshloom import _cluster
 from meshloom._base.counts import checked_count
-from meshloom._compiler.recompute import LEVELS
+from meshloom._compiler.prepare.recompute import LEVELS
 from meshloom._compiler.strategy import FROZEN, UPDATES, Strategy
 from meshloom._feeds.batches import PyTree
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.patterns import Dims, Layouts
-from meshloom._planner.gpus import memory_notes
-from meshloom._planner.layouts import axes_of, plain, plain_or_none
-from meshloom._planner.problem import Problem
-from meshloom._planner.result import Plan
-from meshloom._planner.search import Effort, Search
-from meshloom._planner.space import Request, Space, splits
-from meshloom._planner.targets import find_target
+from meshloom._planner.result.plan import Plan
+from meshloom._planner.search.layouts import axes_of, plain, plain_or_none
+from meshloom._planner.search.problem import Problem
+from meshloom._planner.search.search import Effort, Search
+from meshloom._planner.search.space import Request, Space, splits
+from meshloom._planner.targets.find import find_target
+from meshloom._planner.targets.gpus import memory_notes
 
 _COMPILES = 3
 # An accelerator's compiler can take minutes over one large program.

@@ -11,7 +11,7 @@ import numpy as np
 
 from meshloom import _cluster
 from meshloom._base.digest import digest_of
-from meshloom._compiler.findings import Roles
+from meshloom._compiler.place.partition import Roles
 from meshloom._compiler.step import Port, shard_step
 from meshloom._layout.cores import CORES
 from meshloom._layout.formats import Format, Placed, spans_hosts

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import jax
 
-from meshloom._compiler.findings import Roles
+from meshloom._compiler.place.partition import Roles
 from meshloom._compiler.step import Port
 from meshloom._layout.cores import axes_on, finer_mesh, format_on
 from meshloom._state.scope import Traced

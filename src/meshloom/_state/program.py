@@ -11,7 +11,7 @@ import xxhash
 
 from meshloom import _cluster
 from meshloom._base.paths import WHOLE_STATE
-from meshloom._compiler.findings import Roles
+from meshloom._compiler.place.partition import Roles
 from meshloom._compiler.step import Port, shard_step
 from meshloom._graph import jaxprs
 from meshloom._graph.fingerprint import fingerprint

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom import _cluster
 from meshloom._base.signals import uninterrupted
-from meshloom._compiler.findings import Roles
+from meshloom._compiler.place.partition import Roles
 from meshloom._compiler.step import Port
 from meshloom._graph.levels import is_staging, is_traced
 from meshloom._layout.cores import is_placed_on

@@ -13,7 +13,7 @@ from jax import lax
 from numpy.typing import ArrayLike, DTypeLike
 
 from meshloom._checkpoint.holders import ArrayHolder, MutableArray
-from meshloom._checkpoint.read import restore_one
+from meshloom._checkpoint.io.read import restore_one
 from meshloom._graph.levels import is_traced
 from meshloom._layout.formats import host_memory
 from meshloom._layout.layout import Layout, NamedSpec

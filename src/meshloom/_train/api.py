@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from meshloom._checkpoint.convert import open_any, write_export
-from meshloom._checkpoint.parallel import together
+from meshloom._checkpoint.io.parallel import together
 from meshloom._cluster.initialize import initialize
 from meshloom._layout.mesh import Mesh
 from meshloom._train.devices import AXES, plan_devices

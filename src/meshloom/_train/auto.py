@@ -6,8 +6,8 @@ from typing import Any
 
 import jax
 
-from meshloom._planner.candidate import Candidate, read_candidate
 from meshloom._planner.plan import plan
+from meshloom._planner.result.candidate import Candidate, read_candidate
 from meshloom._train.settings import Settings
 
 

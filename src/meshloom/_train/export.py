@@ -6,7 +6,7 @@ from typing import Any
 
 from meshloom._checkpoint.convert import Export
 from meshloom._checkpoint.errors import CheckpointError
-from meshloom._checkpoint.libraries import Opened
+from meshloom._checkpoint.importers.libraries import Opened
 from meshloom._train.base import end_tokens
 from meshloom._train.data.tokenizer import ModelTokenizer, has_tokenizer
 from meshloom.models._files import as_json, tokenizer_files

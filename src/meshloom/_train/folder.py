@@ -13,9 +13,9 @@ import jax
 
 from meshloom import _cluster
 from meshloom._checkpoint.convert import write_files
-from meshloom._checkpoint.manager import CheckpointManager
-from meshloom._checkpoint.parallel import together
-from meshloom._checkpoint.runs import TRAINING_SUBFOLDER
+from meshloom._checkpoint.io.parallel import together
+from meshloom._checkpoint.run.manager import CheckpointManager
+from meshloom._checkpoint.run.runs import TRAINING_SUBFOLDER
 from meshloom._train.settings import Settings, as_plain, as_toml, flag, read_settings
 from meshloom.models._sources import TOKENIZER_SUBFOLDER
 

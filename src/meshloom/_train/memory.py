@@ -13,7 +13,7 @@ from meshloom._base.text import size_text
 from meshloom._cluster import exchange
 from meshloom._cluster.environment import memory_bytes
 from meshloom._layout.mesh import Mesh
-from meshloom._planner.measure import processes_here
+from meshloom._planner.targets.measure import processes_here
 from meshloom.models._registry import family_of
 
 # The part of a device's memory that one kind of array may comfortably take.

@@ -13,12 +13,12 @@ from typing import Any
 import jax
 
 from meshloom import _cluster
-from meshloom._checkpoint.manager import CheckpointManager
-from meshloom._checkpoint.parallel import together
-from meshloom._checkpoint.runs import TRAINING_SUBFOLDER
-from meshloom._checkpoint.stopping import StopRequests
-from meshloom._checkpoint.store import Folder
-from meshloom._checkpoint.writer import Writer, open_writer
+from meshloom._checkpoint.io.parallel import together
+from meshloom._checkpoint.io.store import Folder
+from meshloom._checkpoint.run.manager import CheckpointManager
+from meshloom._checkpoint.run.runs import TRAINING_SUBFOLDER
+from meshloom._checkpoint.run.stopping import StopRequests
+from meshloom._checkpoint.run.writer import Writer, open_writer
 from meshloom._cluster.cpu_settings import heap_end, release_freed_memory
 from meshloom._layout.mesh import Mesh
 from meshloom._train import folder, migration

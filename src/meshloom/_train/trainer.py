@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from meshloom._checkpoint.parallel import together
+from meshloom._checkpoint.io.parallel import together
 from meshloom._layout.mesh import Mesh
 from meshloom._loop.loop import Loop
 from meshloom._train import memory, migration

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from meshloom._checkpoint.tensors import Tensor
+from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom.models._layers import Params
 from meshloom.models._tokens import Tokens
 

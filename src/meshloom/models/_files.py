@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshloom._checkpoint.tensors import Tensor
+from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom._layout.lazy import Index, Lazy
 
 TOKENIZER_FILES = (

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from meshloom._base.paths import flatten_with_paths
-from meshloom._checkpoint.tensors import Tensor
+from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom._layout.lazy import Lazy
 from meshloom.models import _generation, _head, _layers, _settings
 from meshloom.models._family import Family

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from meshloom._base.paths import flatten_with_paths
-from meshloom._checkpoint.tensors import Tensor
+from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom._layout.lazy import Lazy, as_arrays
 from meshloom.models._bert import BERT
 from meshloom.models._files import checked_tensor, lazy_weight

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from meshloom._checkpoint.tensors import Tensor
+from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom.models._family import Family
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"

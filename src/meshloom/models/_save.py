@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 
 from meshloom._base.paths import flatten_with_paths
 from meshloom._checkpoint.convert import Export, write_export
-from meshloom._checkpoint.tensors import Tensor
+from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom.models._bert import BERT
 from meshloom.models._files import as_json, tokenizer_files
 from meshloom.models._layers import Params

@@ -4,12 +4,13 @@ import os
 from functools import cached_property
 from pathlib import Path
 
-from meshloom._checkpoint import manifest, safetensors_files
 from meshloom._checkpoint.convert import open_any, under
 from meshloom._checkpoint.errors import CheckpointError
-from meshloom._checkpoint.libraries import Opened
-from meshloom._checkpoint.runs import TRAINING_SUBFOLDER
-from meshloom._checkpoint.tensors import Tensor
+from meshloom._checkpoint.format import manifest
+from meshloom._checkpoint.importers import safetensors_files
+from meshloom._checkpoint.importers.libraries import Opened
+from meshloom._checkpoint.importers.tensors import Tensor
+from meshloom._checkpoint.run.runs import TRAINING_SUBFOLDER
 from meshloom.models._files import TOKENIZER_FILES, fetch, fetch_config
 from meshloom.models._merging import merged, published
 from meshloom.models._registry import family_for

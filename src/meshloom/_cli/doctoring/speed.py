@@ -14,10 +14,10 @@ import optax
 import meshloom as ml
 from meshloom._base.text import size_text
 from meshloom._cli.doctoring.check import Check
-from meshloom._planner.chips import Chip
-from meshloom._planner.gpus import GPUS
-from meshloom._planner.measure import measure, slowest
-from meshloom._planner.tpus import TPUS, generation_of, share_of_chip
+from meshloom._planner.targets.chips import Chip
+from meshloom._planner.targets.gpus import GPUS
+from meshloom._planner.targets.measure import measure, slowest
+from meshloom._planner.targets.tpus import TPUS, generation_of, share_of_chip
 
 _STEPS = 5
 _ROWS_A_DEVICE = 4

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from meshloom._base.text import some_text
-from meshloom._checkpoint.runs import TRAINING_SUBFOLDER
+from meshloom._checkpoint.run.runs import TRAINING_SUBFOLDER
 from meshloom._train.data.formats import FORMATS, TEXT_FORMATS, Records, in_memory, suffix_of
 from meshloom._train.data.forms import Document
 from meshloom._train.data.text import NotText, in_pieces, read_lines, read_pieces

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from meshloom._base.paths import flatten_with_paths
-from meshloom._checkpoint.tensors import Tensor
+from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom._layout.lazy import Lazy
 from meshloom.models._files import checked_tensor, lazy_weight
 from meshloom.models._layers import Params

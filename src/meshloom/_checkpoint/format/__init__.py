@@ -1,0 +1,1 @@
+"""What a checkpoint's files hold: the manifest, and arrays in chunks."""

@@ -1,0 +1,1 @@
+"""Other libraries' checkpoints, as named arrays."""

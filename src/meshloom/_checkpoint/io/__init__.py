@@ -1,0 +1,1 @@
+"""Saving and restoring one checkpoint, on a disk or in an object store."""

@@ -1,0 +1,218 @@
+"""Decide how far each partial sum travels before it is reduced: only as far as saves traffic and changes no number."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax.numpy as jnp
+
+from meshloom._compiler.place.partition import Findings, Instance, reduced_axes
+from meshloom._graph.graph import Graph, Node, Value
+from meshloom._graph.linearity import BILINEAR, LINEAR
+from meshloom._graph.magnitudes import least, most_size
+from meshloom._graph.placement import without
+
+_REARRANGING = frozenset(["copy", "reshape", "sharding_constraint", "squeeze", "transpose"])
+
+# The linear primitives that a partial sum may pass. The others round, or gain nothing.
+_PASSED = _REARRANGING.union(
+    ["add", "add_any", "sub", "neg", "div", "concatenate", "pad", "slice", "rev", "reduce_sum", "broadcast_in_dim"],
+    ["convert_element_type", "dynamic_slice", "dynamic_update_slice", "scatter-add", "select_n"],
+)
+# A product that leaves this share of a sum, as an adapter's gradient does, is part of that sum: any order may overflow.
+_CONTRACTED = 1 / 4
+_JOINING = frozenset(["concatenate", "pad", "dynamic_update_slice", "scatter-add"])
+
+
+@dataclass
+class Partials:
+    """By value, mesh axes."""
+
+    made: dict[Value, frozenset[str]] = field(default_factory=dict)
+    """Those over which it is computed as a partial sum."""
+    travelling: dict[Value, frozenset[str]] = field(default_factory=dict)
+    """Those of them over which it is handed on so. It is reduced over the others where it is made."""
+    carried: dict[Node, dict[int, frozenset[str]]] = field(default_factory=dict)
+    """For a node that computes on partial sums, the axes by operand."""
+    absorbed: dict[Node, dict[int, frozenset[str]]] = field(default_factory=dict)
+
+    def instance(self, node: Node, found: Findings) -> Instance:
+        """The node's split, less the axes that its partial sums need."""
+        if node not in self.carried:
+            return Instance(found.choices[node], absorbed=self.absorbed.get(node, {}))
+        gone = frozenset().union(*self.carried[node].values())
+        choice = {factor: without(axes, gone) for factor, axes in found.choices[node].items()}
+        return Instance(found.allowed(node, choice), self.carried[node])
+
+
+def find_partials(graph: Graph, found: Findings, *, narrow: bool) -> Partials:
+    """With `narrow`, a bfloat16 sum is reduced before it is widened, unless it has others to meet."""
+    sums: dict[str, set[Node]] = defaultdict(set)
+    for node, choice in found.choices.items():
+        if choice and node.outputs and node.outputs[0].is_float:
+            result = found.result(node, Instance(choice))
+            for axis in reduced_axes(choice) if result.combiner == "sum" else ():
+                sums[axis].add(node)
+    partials = Partials()
+    for axis, nodes in sums.items():
+        search = _settle(graph, found, axis, nodes, narrow)
+        for value in search.order:
+            partials.made[value] = partials.made.get(value, frozenset()) | {axis}
+            if search.travels(value):
+                partials.travelling[value] = partials.travelling.get(value, frozenset()) | {axis}
+        for node, taken in search.linear.items():
+            for position in taken if node not in nodes else ():
+                carried = partials.carried.setdefault(node, {})
+                carried[position] = carried.get(position, frozenset()) | {axis}
+    return partials
+
+
+def linear_group(node: Node, position: int) -> Sequence[int]:
+    """The operands in which a node is linear, all together. Of a product's two, it is the one at `position`."""
+    if node.outputs[0].dtype != node.inputs[position].dtype and not _widens(node):
+        return []
+    if node.name in BILINEAR:
+        return [position]
+    return range(len(node.inputs))[LINEAR[node.name]] if node.name in _PASSED else []
+
+
+def has_layers(sizes: Sequence[int]) -> bool:
+    """Whether a loop's weights, or its gradients, are enough to be worth taking a layer at a time."""
+    return sum(sizes) > 3 * max(sizes, default=0)
+
+
+def _settle(graph: Graph, found: Findings, axis: str, sums: set[Node], narrow: bool) -> "_Search":
+    """Begin with every sum travelling as far as it can, and stop each that cannot go on or gains nothing."""
+    split = {value for value in found.placements if axis in found.firm_axes(value)} | found.inside_experts
+    stopped = {*graph.outputs, *split}
+    while True:
+        search = _Search(found, sums, split, stopped)
+        search.visit(graph)
+        more = search.blocked or search.pointless(narrow)
+        if not more:
+            return search
+        stopped |= more
+
+
+class _Search:
+    """For one axis. `split` has the values that the axis splits for more than storage."""
+
+    def __init__(self, found: Findings, sums: set[Node], split: set[Value], stopped: set[Value]) -> None:
+        self.found, self.sums, self.split, self.stopped = found, sums, split, stopped
+        self.linear: dict[Node, Sequence[int]] = {}
+        self.makers: dict[Value, Node] = {}
+        self.blocked: set[Value] = set()
+        self.uses: dict[Value, dict[Node, None]] = defaultdict(dict)
+        self.order: dict[Value, None] = {}
+        """The partial sums, in the order in which they are made."""
+        # Where a value leaves a body: the value that it becomes, or None if a loop collects it.
+        self.exits: dict[Value, Value | None] = {}
+
+    def travels(self, value: Value) -> bool:
+        return value in self.order and value not in self.stopped and value not in self.blocked
+
+    def add(self, *values: Value) -> None:
+        self.order.update(dict.fromkeys(values))
+
+    def block(self, *values: Value) -> None:
+        self.blocked.update(value for value in values if self.travels(value))
+
+    def visit(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self.makers.update(dict.fromkeys(node.outputs, node))
+            if node.bodies:
+                self.visit_bodies(node)
+                continue
+            if node not in self.sums and self.order.keys().isdisjoint(node.inputs):
+                continue
+            taken = self.linear_inputs(node)
+            self.block(*(value for i, value in enumerate(node.inputs) if i not in taken))
+            if node in self.sums or any(self.travels(node.inputs[i]) for i in taken):
+                self.linear[node] = taken
+                self.add(*node.outputs)
+                for i in taken:
+                    self.uses[node.inputs[i]][node] = None
+
+    def linear_inputs(self, node: Node) -> Sequence[int]:
+        if node in self.sums:
+            addend = self.found.factors[node].addend
+            return [] if addend is None else [addend]
+        travelling = [i for i, value in enumerate(node.inputs) if self.travels(value)]
+        if not travelling or not self.split.isdisjoint(node.inputs + node.outputs) or len(node.outputs) != 1:
+            return []
+        largest = max(travelling, key=lambda i: node.inputs[i].size)
+        operand, (result,) = node.inputs[largest], node.outputs
+        if not result.is_float or not result.size or (result.size > operand.size and node.name not in _JOINING):
+            return []
+        # One device rounds a sum to float16, where it may overflow, before it does anything else with it.
+        if operand.dtype.itemsize < 4 and operand.dtype != jnp.bfloat16 and node.name not in _REARRANGING:
+            return []
+        if node.name in ("div", *BILINEAR):
+            # Any other scale could make the parts of a sum infinite, with different signs, and so the sum NaN.
+            scale = node.inputs[1 if node.name == "div" else 1 - largest]
+            shrinks = least(scale, self.makers) >= 1 if node.name == "div" else most_size(scale, self.makers) <= 1
+            shrinks |= node.name == "dot_general" and result.size <= _CONTRACTED * operand.size
+            if not shrinks or (node.name == "dot_general" and result.dtype.itemsize < 4):
+                return []
+        return linear_group(node, largest)
+
+    def visit_bodies(self, node: Node) -> None:
+        self.block(*node.inputs[node.carries :])
+        self.makers.update((top, node) for _, top, _, _ in node.carried())
+        self.makers.update((value, each) for body in node.bodies for each in body.nodes for value in each.outputs)
+        grew = True
+        while grew:
+            for body in node.bodies:
+                self.visit(body)
+            grew = False
+            for first, top, end, last in node.carried():
+                if top in self.stopped or top in self.blocked:
+                    self.block(first, end)
+                elif self.travels(first) or self.travels(end):
+                    grew |= top not in self.order
+                    self.add(top, last)
+                    self.exits[first] = self.exits[end] = None
+        sums = [top for _, top, _, _ in node.carried() if self.travels(top) and top.size > 1]
+        if self.found.roles.layerwise and has_layers([top.nbytes for top in sums]):
+            self.block(*sums)
+        if node.name == "while":
+            self.block(*node.bodies[0].outputs)
+        for result, options in [*((stack, [piece]) for stack, piece in node.stacked()), *node.chosen()]:
+            by_layer = self.found.roles.layerwise and node.name == "scan" and options[0].size > 1
+            if result in self.split or by_layer or not result.size:
+                self.block(*options)
+            elif any(map(self.travels, options)):
+                self.add(result)
+                self.exits.update(dict.fromkeys(options, result if node.name == "cond" else None))
+
+    def pointless(self, narrow: bool) -> set[Value]:
+        """The sums that meet no other sum later, so that carrying them would only do work at full size."""
+        merges: dict[Value, bool] = {}
+        found = set()
+        for value in reversed(self.order):
+            if not self.travels(value):
+                continue
+            uses = list(self.uses[value])
+            onward = [self.merges_in(node) or all(merges.get(v, False) for v in node.outputs) for node in uses]
+            if value in self.exits:
+                result = self.exits[value]
+                merges[value] = result is None or merges.get(result, False)
+                continue
+            merges[value] = bool(onward) and all(onward)
+            if not merges[value] and not (len(uses) == 1 and _costs_nothing(uses[0], narrow)):
+                found.add(value)
+        return found
+
+    def merges_in(self, node: Node) -> bool:
+        taken = {node.inputs[i] for i in self.linear[node]}
+        return sum(map(self.travels, taken)) + (node in self.sums) > 1
+
+
+def _widens(node: Node) -> bool:
+    old, new = node.inputs[0].dtype, node.outputs[0].dtype
+    return node.name == "convert_element_type" and new.itemsize > old.itemsize and old.kind != "c"
+
+
+def _costs_nothing(node: Node, narrow: bool) -> bool:
+    """These bring a gradient to its weight's shape and precision, in which it is best reduced."""
+    return (_widens(node) and not narrow) or node.name in _REARRANGING or node.name == "reduce_sum"

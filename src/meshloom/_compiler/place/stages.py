@@ -1,0 +1,82 @@
+"""Find the scans that run along a split dimension, and keep the axes on it out of their bodies."""
+
+from meshloom._compiler.place.partition import Findings
+from meshloom._graph.graph import Graph, Node, Value, outer_reads, substitute
+from meshloom._graph.jaxprs import RUN_ONCE, pass_through
+from meshloom._graph.lines import source_line
+from meshloom._graph.placement import is_contiguous, named
+
+
+def find_stages(graph: Graph, found: Findings, notes: list[str]) -> bool:
+    """Returns whether any scan was newly given `stages`, after which the graph must be placed again."""
+    nodes: list[Node] = []
+    changed = False
+    for node in graph.nodes:
+        if axes := () if node.stages else _axes_along(node, found):
+            if obstacle := find_obstacle(node.bodies[0], axes) or _layout_on(node.bodies[0], axes):
+                notes.append(
+                    f"The scan at {source_line(node.source)} gathers what {'+'.join(axes)} splits, and is no "
+                    f"pipeline, because of {obstacle}."
+                )
+            else:
+                nodes += _fence(node, axes)
+                changed = True
+        for body in node.bodies:
+            changed |= find_stages(body, found, notes)
+        nodes.append(node)
+    graph.nodes = nodes
+    return changed
+
+
+def find_obstacle(body: Graph, axes: tuple[str, ...]) -> str | None:
+    """A stage with nothing to do runs on stale values, which must be harmless."""
+    for node in body.nodes:
+        if node.stages == axes:
+            continue
+        if node.has_effects or node.name in RUN_ONCE:
+            return f"the side effect at {source_line(node.source)}"
+        if node.name == "while":
+            return f"the while loop at {source_line(node.source)}"
+        if node.name == "enter_manual" and not node.manual.isdisjoint(axes):
+            return f"the shard_map at {source_line(node.source)}"
+        if obstacle := next(filter(None, (find_obstacle(inner, axes) for inner in node.bodies)), None):
+            return obstacle
+    return None
+
+
+def _layout_on(body: Graph, axes: tuple[str, ...]) -> str | None:
+    for node in body.walk():
+        if any(axis in axes for each in (*node.params.get("spec", ()), node.stages) for axis in each or ()):
+            return f"the layout at {source_line(node.source)}"
+    return None
+
+
+def _axes_along(node: Node, found: Findings) -> tuple[str, ...]:
+    """The model axes on the first dimension of the largest stack, unless they split more in other ways."""
+
+    def leading(stack: Value) -> tuple[str, ...]:
+        axes = found.placement(stack).dims[0]
+        own = (axis for axis in named(axes) if axis not in found.roles.spread and axis not in node.manual)
+        return tuple(own) if is_contiguous(axes) else ()
+
+    stacks = [stack for stack, _ in node.sliced() if leading(stack) and not found.is_free(stack)]
+    if not stacks:
+        return ()
+    axes = leading(max(stacks, key=lambda stack: stack.nbytes))
+    others = {v for v in outer_reads(node) if v not in stacks and not set(axes).isdisjoint(found.placement(v).axes)}
+    return axes if sum(v.nbytes for v in stacks) > sum(v.nbytes for v in others) else ()
+
+
+def _fence(node: Node, axes: tuple[str, ...]) -> list[Node]:
+    """Each stage runs the body by itself, so all that it takes but its slices must be whole along `axes`."""
+    (body,), node.stages = node.bodies, axes
+    stacks = node.inputs[node.carries :]
+    node.inputs = node.inputs[: node.carries]
+    fenced = {value: value.like() for value in outer_reads(node) if value.constant is None and value.dtype is not None}
+    substitute(Graph([], [node], []), fenced)
+    node.inputs += stacks
+    for inner in body.walk():
+        inner.manual |= set(axes)
+    # `name` is the one identity that no partial sum passes through.
+    manual = node.manual.union(axes)
+    return [Node("name", [old], [new], pass_through, manual=manual, source=node.source) for old, new in fenced.items()]

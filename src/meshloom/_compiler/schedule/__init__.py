@@ -1,0 +1,1 @@
+"""Passes that put a device's program in order."""

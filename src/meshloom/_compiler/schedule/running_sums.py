@@ -1,0 +1,106 @@
+"""Add each layer's gradient to its running sum inside the scan that computes it, so that no second stack is held."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from jax import lax
+
+from meshloom._compiler.schedule.ordering import Order
+from meshloom._graph.graph import Graph, Node, Value, dependents, prune
+
+# These run on arrays of any shape. The last is a pipeline's.
+_ELEMENTWISE = frozenset(["add", "add_any", "convert_element_type", "mul", "select_n", "accumulate"])
+
+
+def add_in_place(graph: Graph) -> None:
+    """For a device's program, in which a loop over microbatches holds a scan over layers."""
+    loops = [node for node in graph.walk() if node.name == "scan" and not node.has_effects]
+    scans = [(loop, node) for loop in loops for node in loop.bodies[0].nodes if node.name == "scan" and node.trips]
+    if sum(_fold(loop, scan) for loop, scan in scans):
+        prune(graph)
+
+
+def _fold(loop: Node, scan: Node) -> bool:
+    (body,), changed = loop.bodies, False
+    users: dict[Value, list[Node | None]] = defaultdict(list)
+    for node in body.nodes:
+        for value in set(node.reads()):
+            users[value].append(node)
+    for value in body.outputs:
+        users[value].append(None)
+    scalars = {x.outputs[0]: x.inputs[0] for x in body.nodes if x.name == "broadcast_in_dim" and not x.inputs[0].shape}
+    tops, later = {end: top for _, top, end, _ in loop.carried()}, dependents(body, scan.outputs)
+    for stack, piece in scan.stacked():
+        chain = _chain(stack, users)
+        top = tops.get(chain[-1].outputs[0]) if chain else None
+        if top is None or not users[top] or not set(chain).issuperset(users[top]):
+            continue
+        own = {stack, top, *(node.outputs[0] for node in chain)}
+        others = {value: scalars.get(value, value) for node in chain for value in node.inputs if value not in own}
+        if any(value.shape or value in later for value in others.values()):
+            continue
+        _move_inside(scan, chain, top, {stack: piece}, others)
+        order = Order([node for node in body.nodes if node not in chain])
+        for node in body.nodes:
+            for value in others.values() if node is scan else ():
+                order.add_makers_of(value)
+            if node not in chain:
+                order.add(node)
+        body.nodes, changed = order.nodes, True
+    return changed
+
+
+def _chain(value: Value, users: Mapping[Value, Sequence[Node | None]]) -> list[Node]:
+    """The elementwise nodes by which a value, and nothing but it, reaches the end of its body. Or none."""
+    chain: list[Node] = []
+    while len(users[value]) == 1:
+        (node,) = users[value]
+        if node is None:
+            return chain
+        if node.name not in _ELEMENTWISE or node.outputs[0].shape != value.shape:
+            break
+        chain.append(node)
+        (value,) = node.outputs
+    return []
+
+
+def _move_inside(
+    scan: Node, chain: list[Node], top: Value, names: dict[Value, Value], others: dict[Value, Value]
+) -> None:
+    (inner,), count, shape = scan.bodies, scan.carries, top.shape[1:]
+
+    def add(name: str, run: Any, inputs: list[Value], result: Value) -> Value:
+        inner.nodes.append(Node(name, inputs, [result], run))
+        return result
+
+    total, number = top.like(), Value((), np.dtype(np.int32))
+    names[top] = add("dynamic_slice", _take, [total, number], Value(shape, top.dtype))
+    for value, scalar in others.items():
+        spread = partial(_spread, shape)
+        names[value] = add("broadcast_in_dim", spread, [scalar], Value(shape, value.dtype)) if value.shape else value
+    for node in chain:
+        (result,) = node.outputs
+        names[result] = Value(shape, result.dtype)
+        inner.nodes.append(replace(node, inputs=[names[value] for value in node.inputs], outputs=[names[result]]))
+    inner.outputs.insert(count, add("dynamic_update_slice", _put, [total, names[result], number], top.like()))
+    inner.inputs = [*inner.inputs[:count], total, *inner.inputs[count:], number]
+    numbers = Value((scan.trips,), number.dtype, np.arange(scan.trips, dtype=np.int32))
+    scan.inputs = [*scan.inputs[:count], top, *scan.inputs[count:], numbers]
+    scan.outputs.insert(count, result)
+    scan.carries += 1
+
+
+def _take(stack: Any, number: Any) -> list[Any]:
+    return [lax.dynamic_index_in_dim(stack, number, keepdims=False)]
+
+
+def _put(stack: Any, piece: Any, number: Any) -> list[Any]:
+    return [lax.dynamic_update_index_in_dim(stack, piece, number, 0)]
+
+
+def _spread(shape: tuple[int, ...], scalar: Any) -> list[Any]:
+    return [lax.broadcast(scalar, shape)]

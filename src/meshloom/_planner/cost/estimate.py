@@ -1,0 +1,220 @@
+"""The time and the memory of a step, read from the program that the compiler wrote for each device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+
+from meshloom._compiler.lower.collectives import Transfer
+from meshloom._compiler.lower.operations import OnTiles
+from meshloom._compiler.place.partition import Roles
+from meshloom._compiler.place.reshard import COLLECTIVES
+from meshloom._compiler.step import Port, ShardedStep
+from meshloom._graph.graph import Graph, Node, Value
+from meshloom._graph.jaxprs import Reader
+from meshloom._graph.kernels import KERNEL, Kernel
+from meshloom._graph.rules.manual import USER_COLLECTIVES
+from meshloom._ops.attention.passes import Backward, Forward
+from meshloom._planner.cost.flows import find_activations
+from meshloom._planner.cost.fusion import Fusion, Launch
+from meshloom._planner.cost.network import Network
+from meshloom._planner.targets.chips import Rates
+
+# Assumptions: a kernel's share of the rate of plain products, and the part of an overlapped collective that shows.
+_KERNEL_SHARE, _NEVER_HIDDEN = 0.5, 0.1
+_LARGEST_KEPT = 8
+
+
+@dataclass(frozen=True)
+class Price:
+    """For one device and one step. The three times add up to the step's, and the three sizes to its peak."""
+
+    arithmetic: float
+    communication: float
+    bubble: float
+    in_kernels: float
+    """The part of the arithmetic and the bubble that is in kernels, for which a TPU's compiler counts no cycles."""
+    state_bytes: int
+    gathered_bytes: int
+    """Weights that are gathered or cast, and gradients."""
+    activation_bytes: int
+    host_bytes: int
+    largest: Sequence[tuple[str, Value]]
+    """The largest activations, with the operations that make them."""
+
+    @property
+    def seconds(self) -> float:
+        return self.arithmetic + self.communication + self.bubble
+
+    @property
+    def working_bytes(self) -> int:
+        return self.gathered_bytes + self.activation_bytes
+
+
+def price(step: ShardedStep, ports: Sequence[Port], roles: Roles, rates: Rates) -> Price:
+    tiles = dict(zip(step.graph.inputs, ports, strict=True))
+    pricing = _Pricing(step, roles, rates, find_activations(step.graph, [v for v in tiles if tiles[v].is_batch]))
+    times, peak = pricing.visit(step.graph, step.graph.outputs)
+    work, sent, in_kernels, staged = times.tolist()
+    on_host = [port.format.device_bytes for port in ports if port.format.memory]
+    if on_host and rates.host_bandwidth:
+        # A leaf comes to the device for its update, and goes back.
+        sent += 2 * sum(on_host) / rates.host_bandwidth
+        peak = peak + np.array([2 * max(on_host), 0])
+    batch = sum(port.format.device_bytes for port in ports if port.is_batch)
+    state = sum(port.format.device_bytes for port in ports) - batch - sum(on_host)
+    bubble = staged * (step.bubble or 0)
+    largest = sorted(pricing.buffers.values(), key=lambda pair: -pair[1].nbytes)[:_LARGEST_KEPT]
+    return Price(
+        work - bubble, sent, bubble, in_kernels, state, int(peak[0]), int(peak[1]) + batch, sum(on_host), largest
+    )
+
+
+def weighted(prices: Sequence[tuple[Price, float]]) -> Price:
+    """For programs on one state, with weights that add up to 1."""
+
+    def total(name: str) -> float:
+        return max(0, sum(getattr(each, name) * weight for each, weight in prices))
+
+    sums: dict[str, Any] = {name: total(name) for name in ("arithmetic", "communication", "bubble", "in_kernels")}
+    sums |= {name: int(total(name)) for name in ("gathered_bytes", "activation_bytes")}
+    return replace(prices[-1][0], **sums)
+
+
+class _Pricing:
+    def __init__(self, step: ShardedStep, roles: Roles, rates: Rates, activations: set[Value]) -> None:
+        self.roles, self.rates, self.activations = roles, rates, activations
+        self.network, self.platform = Network(step.mesh, rates), step.mesh.devices.flat[0].platform
+        self.buffers: dict[tuple[object, ...], tuple[str, Value]] = {}
+
+    def visit(
+        self, graph: Graph, in_place: Sequence[Value], slices: Sequence[Value] = ()
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The seconds of work, of communication, in kernels and between stages; and the peak of the two kinds of bytes.
+
+        The results that are `in_place` overwrite a carry or the state, and take no more memory. Those `slices` that
+        are needed whole are copied, out of a scan's stacks or into them.
+        """
+        fusion = Fusion(graph)
+        last_reads = {buffer: launch for launch in fusion.launches for buffer in launch.reads}
+        kept = {buffer for value in graph.outputs for buffer in fusion.sources(value)}
+        free = {buffer for value in in_place for buffer in fusion.sources(value)}
+        times, held, peak = np.zeros(4), np.zeros(2), np.zeros(2)
+        alive: dict[Value, int] = {}
+        plain, hideable, idle = 0.0, 0.0, self.rates.burst_seconds
+
+        def release(buffers: Sequence[Value], launch: Launch) -> None:
+            for buffer in buffers:
+                if buffer in alive and buffer not in kept and last_reads.get(buffer, launch) is launch:
+                    held[alive.pop(buffer)] -= buffer.nbytes
+
+        for launch in fusion.launches:
+            node = launch.node
+            release(launch.replaces, launch)
+            for value in node.outputs:
+                if value not in free or (node.bodies and value not in node.outputs[: node.carries]):
+                    alive[value] = int(value in self.activations)
+                    held[alive[value]] += value.nbytes
+                if value in self.activations:
+                    self.buffers[value.shape, value.dtype] = node.name, value
+            inner = np.zeros(2)
+            if bodies := node.bodies or self.opened(node):
+                more, inner = self.visit_bodies(node, bodies)
+                times += more
+            else:
+                work, sent = self.work(launch), self.sending(node)
+                idle = min(idle + work, self.rates.burst_seconds)
+                if isinstance(node.run, Transfer) and self.network.is_far(node.run.moves[0].axes):
+                    saved = min(idle, (1 - _NEVER_HIDDEN) * sent)
+                    idle, sent = idle - saved, sent - saved
+                is_hidden = self.can_overlap(node)
+                times += work, 0 if is_hidden else sent, work * (node.name == KERNEL), 0
+                plain, hideable = plain + work, hideable + sent * is_hidden
+            peak = max(peak, held + inner, key=sum)
+            release([*launch.reads, *node.outputs], launch)
+        times[1] += max(hideable - plain, _NEVER_HIDDEN * hideable)
+        times[0] += 2 * sum(x.nbytes for x in slices if x in fusion.needed_whole) / self.rates.chip.memory_bandwidth
+        return times, peak
+
+    def visit_bodies(self, node: Node, bodies: list[Graph]) -> tuple[np.ndarray, np.ndarray]:
+        slices = [piece for _, piece in (*node.sliced(), *node.stacked())]
+        found = [self.visit(body, body.outputs[: node.carries], slices) for body in bodies]
+        times = max((times for times, _ in found), key=lambda times: times[0] + times[1])
+        if node.name == "scan":
+            times *= node.trips
+            if any(isinstance(x.run, Transfer) and x.run.moves[0].shift for x in bodies[0].nodes):
+                times[3] = times[0]
+        return times, max((peak for _, peak in found), key=sum)
+
+    def opened(self, node: Node) -> list[Graph]:
+        """What a kernel of experts is made of, where it is made of XLA's own operations."""
+        kernel = node.params["kernel"] if node.name == KERNEL else None
+        if kernel is None or self.platform == "tpu" or isinstance(kernel, Forward | Backward) or not kernel.flops(node):
+            return []
+        return [_inside(kernel, tuple((value.shape, value.dtype) for value in node.inputs))]
+
+    def work(self, launch: Launch) -> float:
+        """An accelerator reads while it multiplies, and a CPU does one after the other."""
+        node, rates = launch.node, self.rates
+        if node.name in COLLECTIVES:
+            return 0
+        traffic = (sum(launch.reads.values()) + launch.written) / rates.chip.memory_bandwidth
+        if arithmetic := self.flops(node):
+            arithmetic /= rates.flops.get(node.inputs[0].dtype.itemsize, rates.chip.flops)
+        return rates.launch_seconds + (traffic + arithmetic if self.platform == "cpu" else max(traffic, arithmetic))
+
+    def flops(self, node: Node) -> float:
+        if node.name == KERNEL:
+            tiles = node.run.tiles if isinstance(node.run, OnTiles) else None
+            shares = [tiles.length(factor) / factor.size for factor in tiles.parts] if tiles else []
+            if tiles and node.run.ring and node.params["kernel"].band.least == 0:  # type: ignore[union-attr]
+                # With a causal mask the last device of a ring has nearly twice the mean's work, and the others wait.
+                shares.append(2 - min(1 / count for factor, count in tiles.parts.items() if factor.circulates))
+            return node.params["kernel"].flops(tiles.node if tiles else node) * math.prod(shares) / _KERNEL_SHARE
+        terms: float
+        if node.name == "conv_general_dilated":
+            kernel = node.inputs[1]
+            terms = kernel.size // max(1, kernel.shape[node.params["dimension_numbers"][1][0]])
+        elif node.name == "dot_general":
+            terms = math.prod(node.inputs[0].shape[dim] for dim in node.params["dimension_numbers"][0][0])
+        elif node.name == "ragged_dot_general":
+            numbers, groups = node.params["ragged_dot_dimension_numbers"], node.inputs[2].shape[-1]
+            terms = math.prod(node.inputs[0].shape[dim] for dim in numbers.dot_dimension_numbers[0][0])
+            # Only a TPU leaves out the rows of other groups.
+            terms *= (groups if numbers.rhs_group_dimensions else 1) / (groups if self.platform == "tpu" else 1)
+        else:
+            return 0
+        return 2 * node.outputs[0].size * terms
+
+    def sending(self, node: Node) -> float:
+        if isinstance(node.run, Transfer) and node.name in COLLECTIVES:
+            axes, width = node.run.moves[0].axes, node.run.element_bytes(node.inputs[0].dtype)
+            sizes = (x.after if node.name in ("all_gather", "exchange") else x.before for x in node.run.moves)
+            return self.network.seconds(node.name, axes, width * sum(map(math.prod, sizes)))
+        if isinstance(node.run, OnTiles) and node.run.ring:
+            # Keys and values go round, and in the backward pass their gradients too.
+            going = (
+                node.inputs[1:3] if isinstance(node.params["kernel"], Forward) else node.inputs[4:6] + node.outputs[1:]
+            )
+            stops = math.prod(self.roles.sizes[axis] for axis in node.run.ring) - 1
+            return stops * self.network.seconds("exchange", node.run.ring, sum(value.nbytes for value in going))
+        if node.manual and node.name in USER_COLLECTIVES and (axes := tuple(node.manual & self.roles.sizes.keys())):
+            kind = "all_reduce" if node.name.startswith(("psum", "pmax", "pmin")) else "all_gather"
+            size = max((value.nbytes for value in (*node.inputs, *node.outputs)), default=0)
+            return self.network.seconds(kind, tuple(sorted(axes)), size)
+        return 0
+
+    def can_overlap(self, node: Node) -> bool:
+        """On an accelerator, weights and gradients travel beside the arithmetic, and so do the keys of a ring."""
+        is_ring = isinstance(node.run, OnTiles) and bool(node.run.ring)
+        return self.platform != "cpu" and (is_ring or self.activations.isdisjoint(node.outputs))
+
+
+@lru_cache(maxsize=64)
+def _inside(kernel: Kernel, operands: tuple[tuple[tuple[int, ...], np.dtype], ...]) -> Graph:
+    traced = jax.make_jaxpr(partial(kernel.compute, "cpu"))(*(jax.ShapeDtypeStruct(*operand) for operand in operands))
+    return Reader(to_run=False).read(traced)

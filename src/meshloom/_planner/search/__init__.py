@@ -1,0 +1,1 @@
+"""The strategies that a step allows, and the search among them."""

@@ -1,0 +1,1 @@
+"""The devices that a plan is for, and how fast they are."""
