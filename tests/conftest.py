@@ -7,6 +7,7 @@ os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["NO_GCE_CHECK"] = "true"
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["MESHLOOM_VERIFY"] = "1"
 # TensorFlow imports Keras, which then keeps its backend.
 os.environ["KERAS_BACKEND"] = "jax"
 # libtpu otherwise takes a lock for the whole machine, and tests run side by side.

@@ -66,7 +66,7 @@ def planned_and_compiled(loop):
     """For each kind of collective and set of axes, the elements that the compiler wrote and that XLA will move."""
     planned, compiled = Counter(), Counter()
     for node, runs in loop._latest.program.step.graph.runs():
-        for move in node.run.moves if node.name in KINDS else ():
+        for move in node.moves if node.traits.collective else ():
             # Tiles are padded to one size on the way.
             before, after = math.prod(move.before), math.prod(move.after)
             spread = before // move.before[move.onto] * move.after[move.onto] * move.parts if move.before else 0

@@ -11,7 +11,8 @@ from jax.extend.random import threefry2x32_p
 from jax.lax import linalg
 from jobs import draw
 
-from meshloom._graph.rules.pointwise import ELEMENTWISE
+from meshloom._graph.rules.pointwise import elementwise
+from meshloom._graph.traits import TRAITS
 
 X, Y = draw(0, 5, 6), draw(1, 5, 6)
 CUBE, WHOLE_NUMBERS = draw(2, 4, 6, 5), (np.abs(X) * 7).astype(np.int32)
@@ -56,7 +57,11 @@ def on_each_element():
         "select_n": (lambda x, y: lax.select_n(x > 0, x, y), X, Y),
         "threefry2x32": (threefry2x32_p.bind, *[WHOLE_NUMBERS.astype(np.uint32)] * 4),
     }
-    for name in sorted(ELEMENTWISE):
+    for name in sorted(
+        name
+        for name, traits in TRAITS.items()
+        if traits.rule is elementwise and not traits.collective and name != "random_gamma_grad"
+    ):
         fn = getattr(lax, name, None) or getattr(lax, f"bitwise_{name}", None)
         if name in special:
             if name != "polynomial" or fn:

@@ -12,8 +12,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 from speed.jax_peers import compile_step
 
 import meshloom as ml
-from meshloom._compiler.place.partition import Roles
-from meshloom._compiler.step import Port, shard_step
+from meshloom._compiler.axes import MeshAxes
+from meshloom._compiler.driver import shard_step
+from meshloom._compiler.module import Port
 from meshloom._layout.formats import Format
 
 
@@ -68,8 +69,7 @@ def _prepare_pass(job, mesh):
     return partial(
         shard_step,
         jax.make_jaxpr(job.step)(state, batch),
-        mesh.jax_mesh,
-        Roles.of(mesh.shape, ["data"]),
+        MeshAxes.of(mesh.jax_mesh, ["data"]),
         [*stored, Port(Format(batch.shape, batch.dtype, mesh.jax_mesh, (("data",), ())), is_batch=True)],
         [*stored, None],
     )

@@ -100,7 +100,7 @@ def test_frozen_leaves_stay_gathered_when_asked(freeze):
     rows = loop.evaluate(lambda params, x, mask: x @ params["base"], batches[:1])
     np.testing.assert_allclose(rows, batches[0] @ state["base"], atol=1e-4)
     (evaluator,) = (call.steps for call in loop._programs.calls)
-    assert "base" not in {cause for planned in evaluator.program.step.planned for cause in planned.causes}
+    assert "base" not in {cause for planned in evaluator.program.step.collectives for cause in planned.causes}
 
 
 def test_a_leaf_that_another_kind_of_batch_changes_is_sharded_again():

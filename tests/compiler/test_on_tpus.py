@@ -1,6 +1,7 @@
 """What the compiler does for TPUs. Programs are compiled and not run, so the scatter's values are checked on CPU."""
 
 from functools import partial
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,8 @@ from jobs import deep_job, draw
 from oracle import assert_trees_close
 
 import meshloom as ml
-from meshloom._compiler.lower.collectives import Links, Transfer
+from meshloom._compiler.axes import MeshAxes
+from meshloom._compiler.backends import tpu
 from meshloom._compiler.place.reshard import Move
 from meshloom._planner.targets.find import find_target
 from meshloom.models._llama import experts
@@ -22,11 +24,10 @@ from meshloom.models._llama import experts
 @given(st.permutations(range(8)), st.sampled_from([(2, 4, 1), (2, 2, 2)]), st.permutations(["a", "b"]), st.booleans())
 def test_a_scatter_along_each_side_ends_in_the_order_of_the_mesh(order, box, axes, joined):
     mesh, axes = ml.Mesh("a:2,b:4"), tuple(axes)
-    sites = np.stack(np.unravel_index(order, box), -1).reshape(2, 4, 3)
-    links = Links(mesh.shape, "tpu", False, frozenset(axes), sites)
-    assert sorted(links.grid(axes).shape) == sorted(side for side in box if side > 1)
-    move = Move("reduce_scatter", axes, 8, (3, 15), (3, 2), dim=1)
-    transfer = Transfer((move,) * (1 + joined), ("",), links)
+    sites = dict(zip(mesh.devices.flat, np.stack(np.unravel_index(order, box), -1), strict=True))
+    group = tpu.BACKEND.group(MeshAxes.of(mesh.jax_mesh, axes), axes)
+    move = Move("reduce_scatter", axes, 8, (3, 15), (3, 2), dim=1, wire=np.float32)
+    transfer = partial(group.send, (move,) * (1 + joined))
     scatter = jax.shard_map(
         lambda x: transfer(*[x[0]] * (1 + joined))[-1],
         mesh=mesh.jax_mesh,
@@ -35,7 +36,9 @@ def test_a_scatter_along_each_side_ends_in_the_order_of_the_mesh(order, box, axe
         check_vma=False,
     )
     terms = draw(0, 8, 3, 15)
-    np.testing.assert_allclose(jax.jit(scatter)(terms)[:, :15], terms.sum(0), atol=1e-5)
+    with mock.patch.object(tpu, "site_of", sites.get):
+        assert sorted(group.grid().shape) == sorted(side for side in box if side > 1)
+        np.testing.assert_allclose(jax.jit(scatter)(terms)[:, :15], terms.sum(0), atol=1e-5)
 
 
 @pytest.mark.slow

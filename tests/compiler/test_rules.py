@@ -15,9 +15,11 @@ from meshloom._graph import jaxprs
 from meshloom._graph.expansions import EXPANDED
 from meshloom._graph.factors import Kind, Tiles
 from meshloom._graph.replay import replay
-from meshloom._graph.rules import RULES, WHOLE, factors_of, manual
+from meshloom._graph.rules import factors_of
+from meshloom._graph.traits import TRAITS
 from meshloom._layout.formats import from_bits, to_bits
 
+RULES = {name for name, traits in TRAITS.items() if traits.rule}
 COMBINERS = {"sum": np.add, "max": np.maximum, "min": np.minimum, "prod": np.multiply}
 COMBINERS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 
@@ -121,16 +123,15 @@ def public_primitives():
 
 
 def test_every_primitive_has_a_rule_or_is_listed_as_whole():
-    read_otherwise = {*EXPANDED, *jaxprs.CALLS, *jaxprs.REMATS, *jaxprs.RETYPING, *jaxprs.CALLBACKS}
-    assert not public_primitives() - RULES.keys() - WHOLE - read_otherwise - {"scan", "while", "cond"}
-    assert WHOLE.isdisjoint(RULES)
+    read_otherwise = {*EXPANDED, *jaxprs.CALLS, *jaxprs.REMATS, *jaxprs.RETYPING}
+    assert not public_primitives() - TRAITS.keys() - read_otherwise - {"scan", "while", "cond"}
 
 
 def test_every_rule_has_an_example():
     seen = {node.name for name in EXAMPLES for node in traced(name)[0].nodes}
     # These need a mesh, and are compared with one device in the tests of the loop.
-    on_a_mesh = {*manual.RULES, "sharding_constraint"}
-    assert not (RULES.keys() & public_primitives()) - seen - on_a_mesh
+    on_a_mesh = {*(name for name, traits in TRAITS.items() if traits.collective), "sharding_constraint"}
+    assert not (RULES & public_primitives()) - seen - on_a_mesh
     assert {"ragged_dot_general", "random_clone", "random_unwrap", "random_wrap", "remat_barrier"} <= seen
 
 

@@ -149,7 +149,7 @@ SPLIT = {"up": (None, None, "model"), "down": (None, "model")}
 )
 def test_all_axes_share_the_arithmetic_and_the_traffic_is_the_compiled_program_s(layers, sizes, update, microbatches):
     problem, mesh = traced(*scanned(layers, 16)), ml.Mesh(dict(zip(("data", "model"), sizes, strict=True)))
-    strategy = Strategy(mesh, update, microbatches, SPLIT)
+    strategy = Strategy(mesh, update=update, microbatches=microbatches, layouts=SPLIT)
     # Two products a layer, each with two more in the backward pass.
     assert problem.price(strategy, ONLY_ARITHMETIC).seconds == layers * 2 * 3 * (2 * 16 * 16 * 64) / mesh.size
     if layers > 1:  # XLA drops what the only round of a loop makes for the next.

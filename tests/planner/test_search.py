@@ -13,7 +13,7 @@ from oracle import assert_trees_close, on_one_device
 from processes import launch, python, records
 
 import meshloom as ml
-from meshloom._planner.cost.estimate import Price
+from meshloom._planner.cost.estimate import Cost
 from meshloom._planner.search import search
 from meshloom._planner.targets import find as targets
 from meshloom._planner.targets import tpus
@@ -188,7 +188,7 @@ ENTRY %main (p: f32[]) -> f32[] {
 }
 """
     assert tpus.count_cycles(program) == 3500
-    estimate = Price(4.0, 0.5, 0.0, 1.0, 0, 0, 0, 0, [])
+    estimate = Cost(4.0, 0.5, 0.0, 1.0, 0, 0, 0, 0, [])
     found, clock = search.by_cycles(estimate, 3 * 10**9, tpus.CLOCKS["v5e"])
     assert found.seconds == pytest.approx(3 / 1.5 + 1 + 0.5, rel=0.01)
     # With no known clock, cycles still rank the candidates after the first.

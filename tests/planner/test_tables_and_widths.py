@@ -12,7 +12,7 @@ import tables
 from oracle import assert_same_changes, on_one_device
 
 import meshloom as ml
-from meshloom._compiler.lower.collectives import Links
+from meshloom._compiler.axes import MeshAxes
 from meshloom._compiler.strategy import Strategy
 from meshloom._planner.search.problem import Problem
 from meshloom._planner.targets.chips import Chip, Rates
@@ -63,7 +63,7 @@ def test_sums_are_priced_at_the_width_that_they_travel_in(machine, dtype, monkey
     if machine == "h100:2" and find_spec("jax_cuda13_plugin") is None:
         pytest.skip("needs the gpu-compiler extra")
     if machine == "processes":
-        monkeypatch.setattr(Links, "over_gloo", True)
+        monkeypatch.setattr(MeshAxes, "across_hosts", True)
     devices = find_target(machine).devices if machine == "h100:2" else None
     # A look-up in a split table is summed over a model axis, and a product of the batch over a data axis.
     axis, layouts, step = ("model", ("model",), lambda w, ids: (w, w[ids]))
@@ -79,7 +79,7 @@ def test_sums_are_priced_at_the_width_that_they_travel_in(machine, dtype, monkey
 
 @pytest.mark.parametrize("devices", [2, 3])
 def test_bfloat16_sums_between_processes_travel_in_16_bits_and_are_right(devices, monkeypatch):
-    monkeypatch.setattr(Links, "over_gloo", True)
+    monkeypatch.setattr(MeshAxes, "across_hosts", True)
     x = np.random.default_rng(0).integers(-2, 3, (12, 120)).astype(jnp.bfloat16)
     loop = ml.Loop(lambda w, x: (x.T @ x, None), jnp.zeros((120, 120), x.dtype), mesh=ml.Mesh({"data": devices}))
     loop.step(x)

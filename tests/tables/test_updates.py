@@ -30,6 +30,7 @@ from recommenders import (
 )
 
 import meshloom as ml
+from meshloom._compiler.backends import backend_of
 from meshloom._compiler.embeddings.ids import merge
 
 ADAGRAD = optax.adagrad(0.3)
@@ -275,7 +276,7 @@ def test_any_table_on_any_mesh(seed):
 @pytest.mark.parametrize("platform", ["cpu", "tpu"])
 def test_each_id_gets_one_place(platform):
     groups = np.int32([[7, 3], [9, 7]]), np.int32([3, 0, 9])
-    different, *places = jax.jit(merge, static_argnums=(0, 1))(9, platform, *groups)
+    different, *places = jax.jit(merge, static_argnums=(0, 1))(9, backend_of(platform).search_method, *groups)
     assert sorted(different.tolist()) == [0, 3, 7, 9, 9, 9, 9, 9] and different[-1] == 9
     for ids, found in zip(groups, places, strict=True):
         np.testing.assert_array_equal(different.at[found].get(mode="fill", fill_value=-1), np.where(ids < 9, ids, -1))

@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from meshloom._base.axes import parse_axes
+from meshloom._base.host import is_host
 from meshloom._base.text import printable
 from meshloom._cli.cache import cache_compilations
 from meshloom._cluster.environment import may_have_accelerator, process_count
@@ -114,7 +115,7 @@ def _check_cpu_devices(mesh: str) -> None:
     import jax
 
     needed, present = abs(math.prod(parse_axes(mesh).values())), jax.device_count()
-    if needed > present and jax.default_backend() == "cpu":
+    if needed > present and is_host(jax.default_backend()):
         raise ValueError(
             f"The mesh {mesh} needs {needed} devices, but the local CPU has {present}. "
             f"Pass --cpu-devices {needed}, or a --target with enough chips."

@@ -12,6 +12,7 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
+from meshloom._base.host import is_host
 from meshloom._cluster import identity
 from meshloom._cluster.channel import Channel
 
@@ -21,7 +22,7 @@ def disable_if_unsafe(channel: Channel) -> None:
     settings = jax.config.values
     folder = settings["jax_compilation_cache_dir"] if settings["jax_enable_compilation_cache"] else None
     folders = channel.exchange("the compilation cache", str(folder) if folder else None)
-    if jax.default_backend() == "cpu":  # Even with no folder yet, since the script may go on to name one.
+    if is_host(jax.default_backend()):  # Even with no folder yet, since the script may go on to name one.
         reason = "on the CPU only process 0 would find its programs there"
     elif any(folders) and not (all(folders) and _is_shared(channel, folders)):
         reason = "the processes do not share its folder. Put it on shared storage"

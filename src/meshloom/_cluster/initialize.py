@@ -8,6 +8,7 @@ import jax
 
 from meshloom import _cluster
 from meshloom._base.counts import checked_count
+from meshloom._base.host import is_host
 from meshloom._cluster import environment, faults, gpus, wire
 from meshloom._cluster.channel import Channel
 from meshloom._cluster.cpu_settings import keep_freed_memory, stop_preemption_on_waking
@@ -78,9 +79,9 @@ def initialize(
     channel = _cluster.connect(timeouts)
     if channel is not None and (stall_timeout or startup_timeout):
         channel.set_timeouts(timeouts)
-    if not surely_cpu and jax.default_backend() == "cpu":
+    if not surely_cpu and is_host(jax.default_backend()):
         keep_freed_memory()
-    if jax.distributed.is_initialized() and jax.default_backend() == "cpu":
+    if jax.distributed.is_initialized() and is_host(jax.default_backend()):
         stop_preemption_on_waking()
 
 
@@ -123,7 +124,7 @@ def _join(job: environment.Job, timeouts: Timeouts) -> None:
     address = wire.resolve(name, "this machine's host name", "Gloo needs it: add it to /etc/hosts.")
     if (coordinator := job.coordinator()) is not None:
         _join_at(*wire.parse_address(coordinator), job, timeouts)
-        if jax.default_backend() == "cpu":
+        if is_host(jax.default_backend()):
             _check_reachable(name, address)
     else:
         _join_as_jax_does(job, timeouts)

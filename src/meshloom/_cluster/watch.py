@@ -13,6 +13,7 @@ from enum import StrEnum
 from types import FrameType
 from typing import Any
 
+from meshloom._base.host import is_host
 from meshloom._cluster.usage import Meter
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -92,7 +93,7 @@ class Watch:
                 return state, busy
         if any(_in_jax(frame) and "callback" in frame.f_code.co_name for frame in frames):
             return State.CALLBACK, busy
-        on_cpu = backend is None or backend.platform == "cpu"
+        on_cpu = backend is None or is_host(backend)
         waiting = State.DISPATCH if on_cpu else State.ACCELERATOR
         if self._awaited is not None and _is_pending(self._awaited()):
             return waiting, busy and on_cpu

@@ -2,46 +2,55 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, singledispatch
 from typing import Any
 
-from meshloom._compiler.place.partition import Roles
-from meshloom._compiler.prepare.recompute import LEVELS
+from meshloom._compiler.axes import MeshAxes
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.patterns import axes_named, batch_axes_of, batch_patterns, layouts_of_batch, read_axes
 
-UPDATES = ("sharded", "replicated", "layerwise")
-FROZEN = ("sharded", "gathered")
+# Each goes from the quickest, as a rule, to the smallest.
+UPDATES = ("replicated", "sharded", "layerwise")
+FROZEN = ("gathered", "sharded")
+RECOMPUTE = (None, "cheap", "most", "all")
 
 
-@dataclass(frozen=True)
-class Strategy:
-    """The options of `Loop`, and a plan's choices of microbatches and recomputation."""
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Those of `Loop`, and a plan's choices of microbatches and recomputation. They are declared only here."""
 
-    mesh: Mesh
     update: str = "sharded"
     microbatches: int | None = None
-    layouts: Any = None
-    dims: Any = None
+    layouts: Any = field(default=None, hash=False)
+    dims: Any = field(default=None, hash=False)
     batch_axis: str | Sequence[str] | None = None
-    batch_layouts: Any = None
+    batch_layouts: Any = field(default=None, hash=False)
     state_axis: str | Sequence[str] | None = None
     frozen: str = "sharded"
     recompute: str | None = None
-    """How much of each scanned layer the backward pass computes again: one of `LEVELS`."""
-    of_batch: frozenset[str] = frozenset()
-    """The patterns in `dims` that are for leaves of the batch."""
 
     def __post_init__(self) -> None:
-        if self.update not in UPDATES:
-            raise ValueError(f"update is one of {UPDATES}, not {self.update!r}.")
-        if self.frozen not in FROZEN:
-            raise ValueError(f"frozen is one of {FROZEN}, not {self.frozen!r}.")
-        if self.recompute not in LEVELS:
-            raise ValueError(f"recompute is one of {LEVELS}, not {self.recompute!r}.")
+        for name, known in (("update", UPDATES), ("frozen", FROZEN), ("recompute", RECOMPUTE)):
+            if getattr(self, name) not in known:
+                raise ValueError(f"{name} is one of {known}, not {getattr(self, name)!r}.")
         if self.state_axis is not None and self.update == "replicated":
             raise ValueError('update="replicated" keeps the state whole, so it takes no state_axis. Give only one.')
+
+
+def options_of(holder: Options) -> dict[str, Any]:
+    return {each.name: getattr(holder, each.name) for each in fields(Options)}
+
+
+@dataclass(frozen=True)
+class Strategy(Options):
+    """Options on a mesh."""
+
+    mesh: Mesh
+    of_batch: frozenset[str] = frozenset()
+    """The patterns in `dims` that are for leaves of the batch."""
+    slots_on_host: bool = False
+    """Whether a plan's `layouts` keep the optimizer's slots in the host's memory."""
 
     def for_state(self, paths: Sequence[str]) -> "Strategy":
         """With the dimensions that `dims` names in the batch turned into `batch_layouts`."""
@@ -78,11 +87,9 @@ class Strategy:
     def replicas(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.batch_axes)
 
-    def roles(self, more_spread: Sequence[str] = ()) -> Roles:
+    def axes(self, more_spread: Sequence[str] = ()) -> MeshAxes:
         """A batch that is on the devices already may be split over `more_spread` too."""
-        spread = {*self.spread_axes, *self.state_axes, *more_spread}
-        roles = Roles.of(self.mesh.shape, self.batch_axes, spread, layerwise=self.update == "layerwise")
-        return replace(roles, recompute=self.recompute)
+        return MeshAxes.of(self.mesh.jax_mesh, self.batch_axes, [*self.spread_axes, *self.state_axes, *more_spread])
 
 
 @singledispatch

@@ -1,1 +1,3 @@
-"""A traced program as a graph: reading it, the factors of each operation, and replaying it."""
+"""A program: its nodes, the rule and the traits of each primitive, printing, verifying, and jaxprs in and out."""
+
+from meshloom._graph import rules as rules  # Each declares its primitives.

@@ -47,9 +47,8 @@ def _can_split(value: Value, dim: int) -> bool:
 
 
 def _across_bodies(node: Node) -> Iterator[tuple[Strand, Strand]]:
-    pairs = [(first, other) for first, *others in node.carried() for other in others]
-    pairs += [*node.sliced(), *node.stacked(), *((result, x) for result, options in node.chosen() for x in options)]
-    for outer, inner in pairs:
+    for link in node.links() if node.bodies else ():
+        inner, outer = sorted(link, key=lambda value: len(value.shape))
         skip = len(outer.shape) - len(inner.shape)
         for dim in range(len(inner.shape)):
             if _can_split(outer, dim + skip) and _can_split(inner, dim):

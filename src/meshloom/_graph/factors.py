@@ -90,8 +90,8 @@ class Tiles:
     factors: Factors
     parts: Mapping[Factor, int]
     """How many tiles each split factor has."""
-    index: Callable[[Factor], Any]
-    """Which of them this is."""
+    index: Any = None
+    """From a factor to which of them this is."""
     wide: bool = False
     """Whether to hold narrow floats in float32, as partial sums are."""
     send: Callable[[Factor, int, Any], Any] | None = None

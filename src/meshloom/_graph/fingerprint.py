@@ -14,7 +14,7 @@ from jax.extend import core
 
 from meshloom._base.digest import digest_of
 from meshloom._graph.graph import Graph, Node, Value
-from meshloom._graph.jaxprs import CALLBACKS
+from meshloom._graph.traits import TRAITS, UNKNOWN
 from meshloom._layout.formats import to_bits
 
 _PLAIN = (bool, int, float, complex, str, bytes, type(None), type, enum.Enum, np.dtype)
@@ -57,7 +57,7 @@ def _digest(form: object) -> str:
 
 def _parameters(name: str, params: Mapping[str, Any]) -> object:
     """What a callback does, such as print its rank, is the business of each process."""
-    return None if name in CALLBACKS else _form(params)
+    return None if TRAITS.get(name, UNKNOWN).calls_host else _form(params)
 
 
 def _form(value: Any) -> object:

@@ -12,6 +12,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from meshloom._graph.traits import TRAITS, UNKNOWN, Traits
+
 # How often a loop of unknown length is taken to run, where work has to be weighed.
 _UNKNOWN_TRIPS = 8
 
@@ -24,6 +26,8 @@ class Value:
     dtype: Any
     """None for what is no array, such as a token or a reference."""
     constant: Any = None
+    placement: Any = None
+    """In a device's program, where the array is of which this is a tile."""
 
     @property
     def size(self) -> int:
@@ -38,7 +42,7 @@ class Value:
         return self.dtype is not None and jnp.issubdtype(self.dtype, jnp.inexact)
 
     def like(self) -> "Value":
-        return Value(self.shape, self.dtype)
+        return Value(self.shape, self.dtype, None, self.placement)
 
 
 @dataclass(eq=False, slots=True)
@@ -54,12 +58,29 @@ class Graph:
             for body in node.bodies:
                 yield from body.walk()
 
+    def graphs(self) -> list["Graph"]:
+        """Itself, and each body inside it."""
+        return [self, *(body for node in self.walk() for body in node.bodies)]
+
     def runs(self, times: int = 1) -> Iterator[tuple["Node", int]]:
         """As `walk`, with how often each node runs."""
         for node in self.nodes:
             yield node, times
             for body in node.bodies:
                 yield from body.runs(times * node.trips)
+
+    def rewrite(self, change: Callable[["Node"], Sequence["Node"] | None]) -> bool:
+        """Put what `change` gives for a node in its place, bodies first. Returns whether it gave anything."""
+        nodes: list[Node] = []
+        changed = False
+        for node in self.nodes:
+            for body in node.bodies:
+                changed |= body.rewrite(change)
+            new = change(node)
+            nodes += [node] if new is None else new
+            changed |= new is not None
+        self.nodes = nodes
+        return changed
 
     def own_values(self) -> set[Value]:
         """Its inputs, and the results of its nodes. Those inside their bodies are left out."""
@@ -97,6 +118,12 @@ class Node:
     """Where it was traced, for `source_line`."""
     label: str | None = None
     """A name for it in the compiled program."""
+    moves: tuple[Any, ...] = ()
+    """For a node that moves tiles, the `Move` of each operand."""
+
+    @property
+    def traits(self) -> Traits:
+        return TRAITS.get(self.name, UNKNOWN)
 
     @property
     def trips(self) -> int:
@@ -104,9 +131,19 @@ class Node:
         return _UNKNOWN_TRIPS if self.name == "while" else self.params.get("length", 1)
 
     @property
-    def is_barrier(self) -> bool:
-        """Whether it only orders the program, and each result is the operand in the same position."""
-        return self.name.endswith("barrier")
+    def deciders(self) -> list[Value]:
+        """The values that pick a branch, or end a loop."""
+        return self.inputs if self.name == "cond" else self.bodies[0].outputs if self.name == "while" else []
+
+    def on(self, inputs: list[Value], outputs: list[Value]) -> "Node":
+        """The same operation on other values. It is several times as quick as `replace`."""
+        place = self.manual, self.stages, self.source, self.label, self.moves
+        return Node(
+            self.name, inputs, outputs, self.run, self.params, self.bodies, self.carries, self.has_effects, *place
+        )
+
+    def walk(self) -> Iterator["Node"]:
+        return Graph([], [self], []).walk()
 
     def carried(self) -> Iterator[tuple[Value, Value, Value, Value]]:
         """For each carry: its first value, its names at the top and the end of the body, its last value."""
@@ -131,6 +168,16 @@ class Node:
             return []
         return [(result, [body.outputs[i] for body in self.bodies]) for i, result in enumerate(self.outputs)]
 
+    def links(self) -> list[tuple[Value, Value]]:
+        """Each value with one that this node makes from it, or passes it into or out of a body as."""
+        if self.traits.barrier:
+            return list(zip(self.inputs, self.outputs, strict=True))
+        if not self.bodies:
+            return [(value, result) for value in self.inputs for result in self.outputs]
+        found = [link for first, top, end, last in self.carried() for link in ((first, top), (end, top), (top, last))]
+        found += [*self.sliced(), *((piece, stack) for stack, piece in self.stacked())]
+        return found + [(option, result) for result, options in self.chosen() for option in options]
+
     def reads(self) -> list[Value]:
         """The inputs, and every value that the bodies mention."""
         found = list(self.inputs)
@@ -143,8 +190,9 @@ class Node:
 
 def outer_reads(node: Node) -> list[Value]:
     """Those of a node's reads that exist before it runs."""
-    bodies = [*node.bodies, *(inner for body in node.bodies for each in body.walk() for inner in each.bodies)]
-    own = {value for body in bodies for value in body.own_values()}
+    if not node.bodies:
+        return list(node.inputs)
+    own = {value for each in node.walk() for body in each.bodies for value in body.own_values()}
     return [value for value in node.reads() if value not in own]
 
 
@@ -157,19 +205,12 @@ def dependents(graph: Graph, sources: Sequence[Value]) -> set[Value]:
     return found
 
 
-def reached(graph: Graph, sources: Sequence[Value]) -> set[Value]:
-    """`sources`, and what is computed from them, inside loops and branches too."""
+def reached(graph: Graph, sources: Iterable[Value], *, backwards: bool = False) -> set[Value]:
+    """`sources`, and what is computed from them, inside loops and branches too. Or what they are computed from."""
     readers: dict[Value, list[Value]] = {}
     for node in graph.walk():
-        edges = [] if node.bodies else [(value, result) for value in node.inputs for result in node.outputs]
-        if node.is_barrier:
-            edges = list(zip(node.inputs, node.outputs, strict=True))
-        for first, top, end, last in node.carried():
-            edges += [(first, top), (end, top), (top, last)]
-        edges += [*node.sliced(), *((piece, stack) for stack, piece in node.stacked())]
-        edges += [(option, result) for result, options in node.chosen() for option in options]
-        for value, result in edges:
-            readers.setdefault(value, []).append(result)
+        for link in node.links():
+            readers.setdefault(link[backwards], []).append(link[not backwards])
     found, pending = set(), list(sources)
     while pending:
         if (value := pending.pop()) not in found:
@@ -219,21 +260,10 @@ def prune(graph: Graph) -> None:
             pending.append(node)
         for output in node.outputs:
             makers[output] = node
-        if not node.bodies:
-            continue
-        if node.name == "cond":
-            needs[node] += node.inputs
-        elif node.name == "while":
-            needs[node] += node.bodies[0].outputs
-        for first, top, end, last in node.carried():
-            needs[last].append(top)
-            needs[top] += [first, end]
-        for stack, piece in node.sliced():
-            needs[piece].append(stack)
-        for stack, piece in node.stacked():
-            needs[stack].append(piece)
-        for result, options in node.chosen():
-            needs[result] += options
+        if node.bodies:
+            needs[node] += node.deciders
+            for source, value in node.links():
+                needs[value].append(source)
     live: set[Value | Node] = set()
     while pending:
         item = pending.pop()

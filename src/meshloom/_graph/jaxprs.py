@@ -1,6 +1,7 @@
 """Read a jaxpr into a graph. All that differs between JAX versions is here."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,11 +15,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 from meshloom._graph import manual
 from meshloom._graph.binding import Bound
 from meshloom._graph.expansions import expansion
-from meshloom._graph.graph import Graph, Node, Value, prune
-from meshloom._graph.kernels import KERNEL
+from meshloom._graph.graph import Graph, Node, Value, prune, substitute
 from meshloom._graph.levels import is_traced
 from meshloom._graph.lines import source_line
 from meshloom._graph.replay import replay
+from meshloom._graph.traits import TRAITS, UNKNOWN
 from meshloom._layout.formats import to_spec
 from meshloom._layout.tiling import translate
 
@@ -32,11 +33,6 @@ CALLS = frozenset(
 REMATS = frozenset(["remat2", "remat", "checkpoint"])
 # These change only what JAX's types say about a value.
 RETYPING = frozenset(["pvary", "reshard", "stage"])
-CALLBACKS = frozenset(["pure_callback", "io_callback", "debug_callback", "debug_print"])
-# A second run of these, on another device or later, would give another result or repeat their effects.
-RUN_ONCE = CALLBACKS | {"rng_uniform"}
-CPU_KEEPS_BARRIERS = jax.__version_info__ >= (0, 11)
-CPU_SCATTERS_BFLOAT16 = jax.__version_info__ >= (0, 12)
 
 
 class Reader:
@@ -123,11 +119,13 @@ class Reader:
             node.run = lambda x: [manual.PLAIN_COLLECTIVES[name](params, x)]
         else:
             # A sharding among the parameters speaks of whole arrays, and the node will run on tiles.
-            node.params = params | dict.fromkeys(params.keys() & {"sharding", "out_sharding"})
+            node.params = {key: None if key in ("sharding", "out_sharding") else x for key, x in params.items()}
             if name == "pure_callback":
                 node.params["vmap_method"] = params["vmap_method"] or "sequential"
             node.run = Bound(eqn.primitive, node.params, eqn)
-        node.has_effects = any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+        node.has_effects = bool(eqn.effects) and any(
+            type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects
+        )
         nodes.append(node)
         return node.outputs
 
@@ -239,17 +237,28 @@ class Reader:
         return results
 
 
+def traced(fn: Callable[..., Any], operands: Sequence[Value], at: Node, reader: Reader | None = None) -> Graph:
+    """The nodes that compute `fn` of these values, to stand where the node `at` is."""
+    with jax.enable_x64() if any(value.dtype.itemsize > 4 for value in operands) else nullcontext():
+        jaxpr = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands))
+    graph = (reader or Reader()).read(jaxpr)
+    substitute(graph, dict(zip(graph.inputs, operands, strict=True)))
+    for node in graph.walk():
+        node.manual, node.source = node.manual | at.manual, at.source
+    return graph
+
+
 def calls_host(graph: Graph) -> bool:
     """Whether the program calls back into Python, where it may raise part-way through."""
 
     def inside(params: Mapping[str, Any]) -> bool:
         equations = (eqn for jaxpr in core.jaxprs_in_params(params) for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns)
-        return any("callback" in eqn.primitive.name or inside(eqn.params) for eqn in equations)
+        return any(TRAITS.get(eqn.primitive.name, UNKNOWN).calls_host or inside(eqn.params) for eqn in equations)
 
     def calls(node: Node) -> bool:
-        if node.name == KERNEL:
+        if node.traits.kernel:
             return node.params["kernel"].calls_host
-        return "callback" in node.name or (not node.bodies and inside(node.params))
+        return node.traits.calls_host or (not node.bodies and not node.traits.is_view and inside(node.params))
 
     return any(map(calls, graph.walk()))
 

@@ -1,18 +1,20 @@
 """One primitive for operations that bring their own rule, and that no transformation may take apart."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from jax import lax
 from jax.extend import backend, core
 from jax.interpreters import batching, mlir
 
-from meshloom._graph.factors import Factors
-from meshloom._graph.graph import Node
+from meshloom._graph.factors import Factors, Tiles
+from meshloom._graph.graph import Node, Value
+from meshloom._graph.traits import declare
 
 KERNEL = "meshloom_kernel"
 
@@ -25,6 +27,8 @@ class Kernel(ABC):
     """That of the step where it made the kernel, which is traced only later."""
     effects: frozenset[Any] = frozenset()
     calls_host: bool = False
+    is_fused: ClassVar[bool] = False
+    """Whether its cost is that of its `flops` on any backend, and not that of the operations in `compute`."""
 
     @abstractmethod
     def results(self, *operands: Any) -> Sequence[jax.ShapeDtypeStruct]:
@@ -43,6 +47,17 @@ class Kernel(ABC):
 
     def flops(self, node: Node) -> int:
         return 0
+
+    def share(self, tiles: Tiles) -> float:
+        """Of those `flops`, the part that the busiest device has."""
+        return math.prod(tiles.length(factor) / factor.size for factor in tiles.parts)
+
+    def circulating(self, node: Node) -> Sequence[Value]:
+        """The values that go round a factor that circulates."""
+        return ()
+
+
+declare(KERNEL, kernel=True)(lambda node: node.params["kernel"].factors(node))
 
 
 def call(kernel: Kernel, *operands: Any) -> list[jax.Array]:

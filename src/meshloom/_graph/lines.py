@@ -10,6 +10,7 @@ import jax
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _JAX = os.path.dirname(jax.__file__) + os.sep
+_LIBRARIES = (_PACKAGE, *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")))
 # From here outwards the stack is the call of the loop, not the step.
 _TRACER = os.path.join(_PACKAGE, "_state", "scope.py")
 
@@ -22,8 +23,7 @@ def source_line(source: Sequence[Any]) -> str:
     stacks = (each.traceback.frames for each in source if each.traceback)
     frames = itertools.takewhile(lambda frame: frame.file_name != _TRACER, itertools.chain.from_iterable(stacks))
     others = [frame for frame in frames if not frame.file_name.startswith((_JAX, "<frozen"))]
-    libraries = (_PACKAGE, *(sysconfig.get_path(name) for name in ("purelib", "platlib", "stdlib")))
-    for frame in [frame for frame in others if not frame.file_name.startswith(libraries)] + others:
+    for frame in [frame for frame in others if not frame.file_name.startswith(_LIBRARIES)] + others:
         return f"{frame.file_name.removeprefix(os.getcwd() + os.sep)}:{frame.line_num} ({frame.function_name})"
     return "an unknown line"
 

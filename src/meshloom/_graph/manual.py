@@ -42,7 +42,7 @@ def last_sums(nodes: Sequence[Node], outputs: Sequence[Value]) -> list[list[Node
         if node.name in ("psum", "psum_invariant"):
             return [] if node.params.get("axis_index_groups") or len(node.inputs) > 1 else [node]
         widens = node.name == "convert_element_type" and value.nbytes >= node.inputs[0].nbytes
-        if not widens and node.name not in ("add", "add_any", "neg", "reshape", "squeeze", "transpose"):
+        if not widens and not (node.traits.adds or node.traits.reshapes or node.traits.reorders or node.name == "neg"):
             return []
         found = [find(term, depth - 1) for term in node.inputs]
         sums = [total for each in found for total in each]

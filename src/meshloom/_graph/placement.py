@@ -28,6 +28,14 @@ class Placement(NamedTuple):
     def whole(cls, shape: Sequence[int]) -> "Placement":
         return cls(((),) * len(shape))
 
+    def __str__(self) -> str:
+        """As in `(data, -) sum over model`. It is empty for a value that every device has whole."""
+        dims = f"({', '.join('+'.join(map(str, axes)) or '-' for axes in self.dims)})" * any(self.dims)
+        return f"{dims} {f'{self.combiner} over ' * bool(self.partial)}{'+'.join(sorted(self.partial))}".strip()
+
+    def with_dim(self, dim: int, *axes: Axes) -> "Placement":
+        return self._replace(dims=(*self.dims[:dim], *axes, *self.dims[dim + 1 :]))
+
     @property
     def axes(self) -> list[str]:
         return [axis for axes in self.dims for axis in axes if isinstance(axis, str)]

@@ -33,12 +33,11 @@ class Range(NamedTuple):
 
 
 ANY = Range(-math.inf, math.inf, True)
-COPIES = frozenset(
-    """
-    broadcast_in_dim conj convert_element_type copy name real reshape sharding_constraint squeeze stop_gradient
-    """.split()  # noqa: SIM905
-)
-"""These repeat the numbers of their operand, if the result's dtype can hold them."""
+
+
+def keeps_numbers(node: Node) -> bool:
+    """Whether it repeats the numbers of its operand in their order, if the result's dtype can hold them."""
+    return node.traits.keeps_order or node.name in ("conj", "convert_element_type", "real")
 
 
 def is_real(dtype: Any) -> bool:
@@ -63,7 +62,7 @@ def result_range(node: Node, operands: Sequence[Range]) -> Range:
         return range_of(node.outputs[0])
     if name == "convert_element_type" and dtype == np.bool_:
         found = _RULES["ne"](operands[0], Range(0, 0))
-    elif name in COPIES or name in ("reduce_max", "reduce_min"):
+    elif keeps_numbers(node) or node.traits.reduces in ("max", "min"):
         found = operands[0]
     elif name == "reduce_sum":
         found = operands[0] if operands[0].is_only(0) else ANY

@@ -34,7 +34,7 @@ def replay_values(makers: Mapping[Value, Node], wanted: Sequence[Value], given: 
     while pending:
         if (node := makers.get(pending.pop())) and node not in needed:
             needed.add(node)
-            pending += outer_reads(node) if node.bodies else node.inputs
+            pending += outer_reads(node)
     nodes = list(dict.fromkeys(node for node in makers.values() if node in needed))
     return replay(Graph(list(given), nodes, list(wanted)), list(given.values()))
 

@@ -2,12 +2,8 @@
 
 import math
 
-import jax
-import numpy as np
-
 from meshloom._graph.graph import Graph, Node, Value, prune
-
-_KEEP_ZERO = ("broadcast_in_dim", "convert_element_type", "copy", "mul", "neg", "reshape", "sharding_constraint")
+from meshloom._graph.magnitudes import numbers_of
 
 
 def find_unchanged(graph: Graph) -> frozenset[int]:
@@ -15,11 +11,12 @@ def find_unchanged(graph: Graph) -> frozenset[int]:
     same: dict[Value, Value] = {}
     zeros: set[Value] = set()
     for node in graph.nodes:
-        if node.name not in (*_KEEP_ZERO, "add", "select_n", "sub"):
+        traits = node.traits
+        if node.manual or not (traits.copies or (traits.elementwise and (traits.linear or traits.bilinear))):
             continue
         (result,), flags = node.outputs, [value in zeros or _number(value) == 0 for value in node.inputs]
-        is_finite = all(flag or math.isfinite(_number(value)) for flag, value in zip(flags, node.inputs, strict=True))
-        if any(flags) and is_finite and node.name in _KEEP_ZERO:
+        is_finite = (flag or math.isfinite(_number(value)) for flag, value in zip(flags, node.inputs, strict=True))
+        if any(flags) and all(is_finite) and (traits.bilinear or len(flags) == 1):
             zeros.add(result)
         elif len(sources := {same.get(value, value) for value in _candidates(node, flags)}) == 1:
             (source,) = sources
@@ -45,5 +42,5 @@ def _candidates(node: Node, is_zero: list[bool]) -> list[Value]:
 
 def _number(value: Value) -> float:
     """NaN for what is not a real scalar constant."""
-    is_real = isinstance(value.constant, np.ndarray | np.generic | int | float) and not np.iscomplexobj(value.constant)
-    return float(value.constant) if is_real and not value.shape and value.dtype != jax.dtypes.float0 else np.nan
+    known = None if value.shape else numbers_of(value)
+    return math.nan if known is None else float(known)

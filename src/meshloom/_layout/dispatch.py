@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from meshloom._base.host import is_host
 from meshloom._layout.formats import Format
 
 
@@ -15,7 +16,7 @@ def finish_on_cpu(mesh: jax.sharding.Mesh, results: Any) -> None:
     deadlocks. The caller's own arithmetic on the results counts too, so no call may be left running.
     """
     devices = mesh.local_devices
-    if len(devices) > 1 and devices[0].platform == "cpu":
+    if len(devices) > 1 and is_host(devices[0]):
         jax.block_until_ready(results)
 
 

@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from meshloom._base.axes import axes_text, fill_axes, parse_axes, product_text
+from meshloom._base.host import is_host
 from meshloom._topology.arrange import arrange
 
 Result = TypeVar("Result")
@@ -79,7 +80,7 @@ class Mesh:
             return f"{needs}devices= has {len(pool)}. Pass more devices, or use a smaller mesh."
         platform = pool[0].platform
         remedy = f"Use a smaller mesh, such as 'data:{len(pool)}'"
-        if platform == "cpu":
+        if is_host(platform):
             each = -(-self.size // jax.process_count())
             remedy += f", or call meshloom.initialize(cpu_devices={each}) before any other use of JAX"
         return f"{needs}the job has {len(pool)} ({platform}). {remedy}."

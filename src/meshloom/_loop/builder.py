@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from meshloom import _cluster
 from meshloom._base.paths import WHOLE_STATE
-from meshloom._compiler.step import Port
+from meshloom._compiler.module import Port
 from meshloom._compiler.strategy import Strategy
 from meshloom._feeds.batches import Batch
 from meshloom._graph.jaxprs import Reader
@@ -132,12 +132,8 @@ class Builder:
 
     def build(self, draft: Draft) -> Steps:
         traced, arguments, state = draft.traced, draft.arguments, self.state_ports(draft.traced.cells)
-        roles = self.strategy.roles(axes_of_batch(arguments))
-        return Steps(
-            Program(
-                *fitted(traced, self.strategy.mesh.jax_mesh, roles, state, arguments), whole_results=draft.whole_results
-            )
-        )
+        parts = fitted(traced, self.strategy.axes(axes_of_batch(arguments)), state, arguments)
+        return Steps(Program(*parts, whole_results=draft.whole_results, options=self.strategy))
 
 
 def _takes_one(step: Callable[..., Any]) -> bool:

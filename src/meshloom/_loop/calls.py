@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from meshloom._checkpoint.io.opaque import REGISTER, hidden_values
-from meshloom._compiler.step import Port
+from meshloom._compiler.module import Port
 from meshloom._feeds.batches import Batch, PyTree
 from meshloom._feeds.foreign import as_plain
 from meshloom._feeds.outfeed import RowFunction, Valid, on_batch

@@ -8,7 +8,7 @@ from meshloom import _cluster
 from meshloom._base.paths import flatten_with_paths, quoted
 from meshloom._base.text import size_text, some_text
 from meshloom._cluster.environment import memory_bytes
-from meshloom._compiler.report.hlo import peak_bytes
+from meshloom._compiler.backends import backend_of
 from meshloom._feeds.batches import Batch
 from meshloom._graph import jaxprs
 from meshloom._graph.graph import Graph
@@ -63,7 +63,7 @@ def check(steps: Steps, batch: Batch) -> Check:
         written, results = call.run()
         inputs = call.on_one_device()
         positions = [*program.written, *range(len(program.cells), len(graph.outputs))]
-        ours = {i: program.step.outputs[i].get(x) for i, x in zip(positions, [*written, *results], strict=True)}
+        ours = {i: program.step.outputs[i].format.get(x) for i, x in zip(positions, [*written, *results], strict=True)}
         with _cluster.compiling(), on_no_mesh():
             theirs, names = reference.run(*inputs), _names(program)
             before = dict(enumerate(inputs[: len(program.cells)]))
@@ -108,12 +108,13 @@ def _check_room(reference: Reference, graph: Graph, program: Program) -> None:
     inputs = [jax.ShapeDtypeStruct(value.shape, value.dtype, sharding=sharding) for value in graph.inputs]
     room = (device.memory_stats() or {}).get("bytes_limit") or memory_bytes()
     # The device holds its tiles of the state as well, before and after the step. CPU devices share one memory.
-    sharers = len(program.mesh.local_devices) if device.platform == "cpu" else 1
+    sharers = len(program.mesh.local_devices) if backend_of(device).is_host else 1
     tiles = 2 * sharers * sum(format.device_bytes for format in program.formats)
     needed = tiles + sum(value.nbytes for value in (*graph.inputs, *graph.outputs))
     if needed <= room:
         try:
-            needed = tiles + (peak_bytes(reference.run.lower(*inputs).compile(), device.platform) or 0)
+            memory = reference.run.lower(*inputs).compile().memory_analysis()
+            needed = tiles + (backend_of(device).peak_bytes(memory) if memory else 0)
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

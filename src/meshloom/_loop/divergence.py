@@ -1,15 +1,16 @@
 """Find the first operation at which a mesh and one device part."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
 from meshloom import _cluster
-from meshloom._compiler.lower.operations import make_zeros
-from meshloom._compiler.step import Port, shard_graph
+from meshloom._compiler.driver import run_passes
+from meshloom._compiler.lower.operations import zeros_node
+from meshloom._compiler.module import Port
+from meshloom._compiler.step import ShardedStep
 from meshloom._graph import jaxprs
 from meshloom._graph.graph import Graph, Node, Value
 from meshloom._graph.lines import source_line
@@ -20,10 +21,6 @@ from meshloom._loop.rounding import Reference
 from meshloom._state.program import Invocation
 
 _SAMPLES = 2
-_NARROW_SUM = (
-    " One device is likely the one that is wrong: on CPU, XLA keeps the running total in 16 bits, where the mesh keeps "
-    "a split one in 32. The gradient of a bias is such a sum. Add the bias in float32."
-)
 
 
 def first_divergence(call: Invocation, inputs: Sequence[Any]) -> str:
@@ -44,8 +41,9 @@ def first_divergence(call: Invocation, inputs: Sequence[Any]) -> str:
             graph.outputs = graph.outputs + [exposed[side][each[1 + side]] for each in shared]  # type: ignore[index]
         known = [*program.ports[: len(program.cells)], *map(Port, program.results)]
         extra = [Port(Format.whole(v.shape, v.dtype, mesh)) for v in graphs[0].outputs[len(known) :]]
-        step = shard_graph(graphs[0], mesh, program.roles, program.ports, known + extra)
-        run = jax.jit(lambda *buffers: step(*map(Format.on_devices, step.inputs, buffers))[len(known) :])
+        step = run_passes(ShardedStep(graphs[0], program.step.axes, program.ports, known + extra, program.step.options))
+        formats = [port.format for port in program.ports]
+        run = jax.jit(lambda *buffers: step(*map(Format.on_devices, formats, buffers))[len(known) :])
         ours = [port.format.get(x) for port, x in zip(extra, run(*call.state, *call.arguments), strict=True)]
     with _cluster.compiling(), on_no_mesh():
         reference = Reference(graphs[1], platform)
@@ -56,9 +54,9 @@ def first_divergence(call: Invocation, inputs: Sequence[Any]) -> str:
     for node, value, trip, arrays in _in_order_of_running(rows, [exposed[1][value] for _, _, value in shared]):
         if text := difference(arrays[0], arrays[1], arrays[2:]).text:
             where = f", in pass {trip} of a scan" if trip is not None else ""
-            stalls = platform == "cpu" and node.name == "reduce_sum" and value.is_float and value.dtype.itemsize < 4
+            stalls = node.traits.reduces == "sum" and value.is_float and value.dtype.itemsize < 4
             line = f"The first operation to differ is {node.name} at {source_line(node.source)}{where}: {text}."
-            return line + _NARROW_SUM * stalls
+            return f"{line} {step.backend.caveats.get('narrow sums', '') * stalls}".rstrip()
     return "No single operation differs beyond rounding: the difference builds up, or changes from run to run."
 
 
@@ -100,7 +98,7 @@ def _lead_out(node: Node, body: Graph, value: Value, graph: Graph) -> Value:
     """A scan stacks the value in the order of its passes. The other branches of a `cond` give zeros for it."""
     for each in node.bodies:
         if each is not body:
-            each.nodes.append(Node("zeros", [], [value.like()], partial(make_zeros, value.shape, value.dtype)))
+            each.nodes.append(zeros_node(value.like()))
         each.outputs = [*each.outputs, value if each is body else each.nodes[-1].outputs[0]]
     result = Value((node.params["length"], *value.shape), value.dtype) if node.name == "scan" else value.like()
     node.outputs = [*node.outputs, result]

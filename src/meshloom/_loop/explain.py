@@ -11,7 +11,8 @@ from meshloom._base.axes import axes_text
 from meshloom._base.page import Chart, Table, charts_svg, page_html, page_text
 from meshloom._base.repeats import fold_paths
 from meshloom._base.text import size_text
-from meshloom._compiler.report.hlo import Collective, find_collectives, peak_bytes
+from meshloom._compiler.backends import backend_of
+from meshloom._compiler.report.hlo import Collective, find_collectives
 from meshloom._compiler.storage import Storage
 from meshloom._loop.builder import Builder
 from meshloom._loop.layout_notes import notes_on_layouts
@@ -122,7 +123,8 @@ class Report:
     @property
     def peak_bytes(self) -> int | None:
         """For one device: arguments, outputs and temporaries, less what is aliased. On TPU, the compiler's peak."""
-        return peak_bytes(self.compiled, self._platform) if self.compiled else None
+        memory = self.compiled.memory_analysis() if self.compiled else None
+        return backend_of(self._platform).peak_bytes(memory) if memory else None
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain data, without `compiled`.
@@ -227,9 +229,11 @@ def explain(builder: Builder, steps: Steps | None) -> Report:
     if steps is None:
         return Report(dict(mesh.shape), update, leaves, notes=on_layouts)
     (compiled, is_chunk), step = steps.compiled(), steps.program.step
-    collectives = find_collectives(compiled.as_text() or "", step.mesh.shape, step.planned, outer_loops=int(is_chunk))
+    collectives = find_collectives(
+        compiled.as_text() or "", step.axes.mesh.shape, step.collectives, outer_loops=int(is_chunk)
+    )
     notes = [*step.notes, *dict.fromkeys(steps.program.traced.remarks.notes), *on_layouts]
-    gathered = {cause for each in step.planned if each.kind == "all_gather" for cause in each.causes}
+    gathered = {cause for each in step.collectives if each.kind == "all_gather" for cause in each.causes}
     kept = (steps.program.ports[i] for i in steps.program.kept)
     frozen = [port.format.total_bytes for port in kept if port.stored and port.leaf in gathered]
     if sum(frozen) >= _WORTH_A_NOTE and builder.strategy.frozen == "sharded":

@@ -108,7 +108,9 @@ class Loop(TreeHolder):
         if plan is not None:
             strategy = strategy_of(plan)
         else:
-            strategy = Strategy(mesh or _default_mesh(batch_axis), update, layouts=layouts, dims=dims, frozen=frozen)
+            strategy = Strategy(
+                mesh or _default_mesh(batch_axis), update=update, layouts=layouts, dims=dims, frozen=frozen
+            )
         given: dict[str, Any] = {"batch_axis": batch_axis, "batch_layouts": batch_layouts, "state_axis": state_axis}
         strategy = replace(strategy, **{name: value for name, value in given.items() if value is not None})
         self._mesh = strategy.mesh

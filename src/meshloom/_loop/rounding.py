@@ -11,26 +11,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from meshloom._compiler.backends import backend_of
 from meshloom._graph.binding import with_params
 from meshloom._graph.graph import Graph, Node, Value, prune
-from meshloom._graph.kernels import KERNEL
 from meshloom._graph.replay import replay
-from meshloom._graph.rules.pointwise import ELEMENTWISE
-from meshloom._graph.rules.products import PRODUCTS
 
-# These give the same bits in any program, and a step may count on that, as the gradient of a maximum does.
-_EXACT = frozenset(
-    """
-    abs argmax argmin bitcast_convert_type broadcast_in_dim ceil clamp concatenate copy cummax cummin device_put
-    dynamic_slice dynamic_update_slice eq floor gather ge gt is_finite le lt max min name ne neg nextafter pad
-    reduce_max reduce_min reduce_window_max reduce_window_min rem reshape rev round scatter select_and_scatter_add
-    select_n sign slice sort squeeze stop_gradient top_k transpose
-    """.split()  # noqa: SIM905
-)
 # A long sum in 32 or 64 bits is off by many times the last place.
 _WIDE_PLACES = 32
-# A float32 product's operands are rounded to TF32 or bfloat16, unless the step asks for more.
-_PRODUCT_ERRORS = {"gpu": 2.0**-11, "tpu": 2.0**-8}
 # XLA's CPU backend rounds a 16-bit sum at every term, in runs of this many.
 _NARROW_RUN = 32
 _CALLBACKS = ("pure_callback", "io_callback")
@@ -60,7 +47,10 @@ class Reference:
             node.has_effects &= bool(node.outputs)
             if node.run and _rounds(node):
                 errors = [self._error(node, value, value in inputs_only) for value in node.inputs]
-                node.run, node.inputs = partial(_run_shaken, node.name, node.run, errors), [seed, *node.inputs]
+                node.run, node.inputs = (
+                    partial(_run_shaken, node.traits.elementwise, node.run, errors),
+                    [seed, *node.inputs],
+                )
         graph.inputs.append(seed)
         prune(graph)
         shaken = jax.jit(lambda *arrays: replay(graph, arrays))
@@ -71,11 +61,11 @@ class Reference:
         return answer
 
     def _error(self, node: Node, operand: Value, is_input: bool) -> float:
-        if not operand.is_float or operand.constant is not None or (is_input and node.name in ELEMENTWISE):
+        if not operand.is_float or operand.constant is not None or (is_input and node.traits.elementwise):
             return 0
         if operand.dtype == np.float32 and _is_narrowed(node):
-            return _PRODUCT_ERRORS.get(self._platform) or rounding_error(operand.dtype)
-        if node.name == "reduce_sum" and operand.dtype.itemsize < 4:
+            return backend_of(self._platform).product_error or rounding_error(operand.dtype)
+        if node.traits.reduces == "sum" and operand.dtype.itemsize < 4:
             terms = operand.size // max(node.outputs[0].size, 1)
             return rounding_error(operand.dtype) * min(terms, _NARROW_RUN) ** 0.5
         return rounding_error(operand.dtype)
@@ -88,19 +78,22 @@ def rounding_error(dtype: Any) -> float:
 
 
 def _rounds(node: Node) -> bool:
-    is_exact = node.name in _EXACT or node.is_barrier or "callback" in node.name
+    """A step may count on the bits of the others, as the gradient of a maximum does."""
+    is_exact = node.traits.exact or node.traits.only_moves or node.traits.barrier
     return not is_exact and any(value.is_float for value in node.outputs)
 
 
 def _is_narrowed(node: Node) -> bool:
-    precision = node.params["kernel"].precision if node.name == KERNEL else node.params.get("precision")
+    precision = node.params["kernel"].precision if node.traits.kernel else node.params.get("precision")
     is_full = str(precision).upper().count("HIGHEST") or str(precision) in ("float32", "F32_F32_F32")
-    return node.name in (*PRODUCTS, KERNEL) and not is_full
+    return node.traits.multiplies and not is_full
 
 
-def _run_shaken(name: str, run: Callable[..., Any], errors: Sequence[float], seed: Any, *operands: Any) -> list[Any]:
+def _run_shaken(
+    is_elementwise: bool, run: Callable[..., Any], errors: Sequence[float], seed: Any, *operands: Any
+) -> list[Any]:
     results = run(*(_shaken(x, error, seed) for x, error in zip(operands, errors, strict=True)))
-    if name in ELEMENTWISE:
+    if is_elementwise:
         return list(results)
     # Each device may round its own part of a sum.
     return [_shaken(x, rounding_error(x.dtype), ~seed) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x in results]

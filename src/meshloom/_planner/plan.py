@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from numbers import Real
+from typing import Any
 
 from meshloom import _cluster
 from meshloom._base.counts import checked_count
-from meshloom._compiler.prepare.recompute import LEVELS
-from meshloom._compiler.strategy import FROZEN, UPDATES, Strategy
+from meshloom._compiler.strategy import RECOMPUTE, Options, Strategy
 from meshloom._feeds.batches import PyTree
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.patterns import Dims, Layouts
@@ -16,14 +16,14 @@ from meshloom._planner.result.plan import Plan
 from meshloom._planner.search.layouts import axes_of, plain, plain_or_none
 from meshloom._planner.search.problem import Problem
 from meshloom._planner.search.search import Effort, Search
-from meshloom._planner.search.space import Request, Space, splits
+from meshloom._planner.search.space import Space, splits
 from meshloom._planner.targets.find import find_target
 from meshloom._planner.targets.gpus import memory_notes
 
 _COMPILES = 3
 # An accelerator's compiler can take minutes over one large program.
 _TIME_LIMIT = 180
-_RECOMPUTE = tuple(level or "none" for level in LEVELS)
+_RECOMPUTE = tuple(level or "none" for level in RECOMPUTE)
 _ALONE = "The job's other processes did not join this plan."
 
 
@@ -47,7 +47,7 @@ def plan(
     time_limit: float | None = None,
     timed: bool = False,
 ) -> Plan:
-    """Rank the ways in which `Loop` could run a step. No state is allocated, unless `timed` asks for it.
+    """Rank the strategies with which `Loop` could run a step. No state is allocated, unless `timed` asks for it.
 
     In a job of several processes, call it on all: they then measure the local target together, and get the same plan.
 
@@ -98,13 +98,12 @@ def plan(
     microbatches = None if microbatches is None else checked_count("microbatches", microbatches)
     memory_bytes = None if memory_bytes is None else checked_count("memory_bytes", memory_bytes)
     compiles = None if compiles is None else checked_count("compiles", compiles)
-    for name, value, known in (
-        ("update", update, UPDATES),
-        ("frozen", frozen, FROZEN),
-        ("recompute", recompute, _RECOMPUTE),
-    ):
-        if value not in (None, *known):
-            raise ValueError(f"{name} is one of {known}, not {value!r}.")
+    if recompute not in (None, *_RECOMPUTE):
+        raise ValueError(f"recompute is one of {_RECOMPUTE}, not {recompute!r}.")
+    fixed: dict[str, Any] = {"update": update, "frozen": frozen, "microbatches": microbatches}
+    fixed = {name: value for name, value in fixed.items() if value is not None}
+    fixed |= {"recompute": RECOMPUTE[_RECOMPUTE.index(recompute)]} if recompute else {}
+    given = replace(Options(**fixed), layouts=plain(layouts), dims=plain(dims), batch_layouts=batch_layouts)
     if time_limit is not None and not (isinstance(time_limit, Real) and float(time_limit) > 0):
         raise ValueError(f"time_limit is a positive number of seconds, not {time_limit!r}.")
     say = progress or (lambda text: None)
@@ -114,21 +113,17 @@ def plan(
     is_alone = found.name == "local" and found.chip is not None
     if timed and is_alone:
         raise ValueError(f"timed=True runs the step, so every process must call plan. {_ALONE}")
-    layouts, dims = plain(layouts), plain(dims)
-    axes = axes_of(layouts, plain_or_none(batch_layouts))
-    fixed = None if mesh is None else Mesh(mesh.shape if isinstance(mesh, Mesh) else mesh, devices=found.devices)
-    request = Request(
-        layouts, dims, batch_layouts, axes, fixed.shape if fixed else None, update, frozen, microbatches, recompute
-    )
 
     say("Tracing the step")
     # One live device serves, unless the step or its variables are tied to a mesh.
-    names = list(dict.fromkeys([*axes, *["model"] * (layouts is None)]))
-    shapes = (dict(x for x in shape.items() if x != ("model", 1)) for shape in splits(len(found.devices), names))
-    meshes = [Mesh(dict.fromkeys(names, 1)), *([fixed] if fixed else (Mesh(x, devices=found.devices) for x in shapes))]
-    problem = Problem(
-        step, state, batch, [Strategy(m, layouts=layouts, dims=dims, batch_layouts=batch_layouts) for m in meshes]
-    )
+    names = list(dict.fromkeys([*axes_of(given.layouts, plain_or_none(batch_layouts)), *["model"] * (layouts is None)]))
+    shapes: list[Any] = [dict(x for x in own.items() if x != ("model", 1)) for own in splits(len(found.devices), names)]
+    if mesh is not None:
+        fixed["mesh"] = Mesh(mesh.shape if isinstance(mesh, Mesh) else mesh, devices=found.devices).shape
+        shapes = [fixed["mesh"]]
+    meshes = [Mesh(dict.fromkeys(names, 1)), *(Mesh(shape, devices=found.devices) for shape in shapes)]
+    layout_options = {"layouts": given.layouts, "dims": given.dims, "batch_layouts": batch_layouts}
+    problem = Problem(step, state, batch, [Strategy(each, **layout_options) for each in meshes])
     if microbatches and not problem.microbatches:
         raise ValueError("microbatches= has no effect on a step that does not call meshloom.accumulate.")
     if microbatches and problem.obstacle and problem.counts != [microbatches]:
@@ -136,7 +131,7 @@ def plan(
             f"microbatches={microbatches} would change the step's numbers ({problem.obstacle}). "
             "Plan without it, or change the count that the step gives accumulate."
         )
-    space = Space(problem, request, found.devices)
+    space = Space(problem, given, fixed, found.devices)
 
     if found.chip is None:
         say("Measuring the devices")
@@ -147,10 +142,10 @@ def plan(
         effort = Effort(compiles or _COMPILES, seconds, time_limit is not None, bool(timed), found.chip is None)
         say("Estimating the candidates")
         search = Search(problem, space, rates, found.host_room(), effort, say)
-        ways, candidates = zip(*search.run(), strict=True)
-    largest = [] if candidates[0].fits else search.largest_arrays(ways[0])
+        strategies, candidates = zip(*search.run(), strict=True)
+    largest = [] if candidates[0].fits else search.largest_arrays(strategies[0])
     proposed = space.proposal.layouts(["model"]) if layouts is None else None
-    notes = [*memory_notes(found.name, candidates[0].peak_bytes, candidates[0].fits), *search.notes(ways[0])]
+    notes = [*memory_notes(found.name, candidates[0].peak_bytes, candidates[0].fits), *search.notes(strategies[0])]
     if problem.obstacle and microbatches is None:
         notes.insert(0, f"The step keeps its own microbatches: others would change its numbers ({problem.obstacle}).")
     notes += [f"{_ALONE} So the rates are assumed. Call plan on every process to have them measured."] * is_alone

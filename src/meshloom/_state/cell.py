@@ -11,8 +11,9 @@ import numpy as np
 
 from meshloom import _cluster
 from meshloom._base.digest import digest_of
-from meshloom._compiler.place.partition import Roles
-from meshloom._compiler.step import Port, shard_step
+from meshloom._compiler.axes import MeshAxes
+from meshloom._compiler.driver import shard_step
+from meshloom._compiler.module import Port
 from meshloom._layout.cores import CORES
 from meshloom._layout.formats import Format, Placed, spans_hosts
 from meshloom._layout.mesh import compiling_for
@@ -166,7 +167,7 @@ def _create_together(cells: Sequence[Cell], mesh: jax.sharding.Mesh) -> None:
     with _cluster.compiling(), compiling_for(mesh):
         jaxpr = jax.make_jaxpr(values_of)(*(jax.ShapeDtypeStruct(format.shape, format.dtype) for format in inputs))
         ports = list(map(Port, inputs)), [Port(cell.format) for cell in pending]
-        step = shard_step(jaxpr, mesh, Roles.of(mesh.shape), *ports)
+        step = shard_step(jaxpr, MeshAxes.of(mesh), *ports)
         program = jax.jit(make_all, out_shardings=[cell.format.sharding for cell in pending])
         buffers = program(*(buffer for buffer, _ in ready.values()))
     if step.calls_host:

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import jax
-
-from meshloom._compiler.place.partition import Roles
-from meshloom._compiler.step import Port
+from meshloom._compiler.axes import MeshAxes
+from meshloom._compiler.module import Port
 from meshloom._layout.cores import axes_on, finer_mesh, format_on
 from meshloom._state.scope import Traced
 
@@ -17,16 +15,15 @@ def axes_of_batch(arguments: Sequence[Port]) -> list[str]:
 
 
 def fitted(
-    traced: Traced, mesh: jax.sharding.Mesh, roles: Roles, state: Sequence[Port], arguments: Sequence[Port]
-) -> tuple[Traced, jax.sharding.Mesh, Roles, Sequence[Port], Sequence[Port]]:
+    traced: Traced, axes: MeshAxes, state: Sequence[Port], arguments: Sequence[Port]
+) -> tuple[Traced, MeshAxes, Sequence[Port], Sequence[Port]]:
     """The arguments of `Program`, all on one mesh. Every tile stays on its device."""
-    if not traced.remarks.finer and all(port.format.mesh == mesh for port in (*state, *arguments)):
-        return traced, mesh, roles, state, arguments
-    finer = finer_mesh(mesh)
+    if not traced.remarks.finer and all(port.format.mesh == axes.mesh for port in (*state, *arguments)):
+        return traced, axes, state, arguments
+    finer = finer_mesh(axes.mesh)
 
     def refined(port: Port) -> Port:
         return replace(port, format=format_on(finer, port.format), stored=frozenset(axes_on(finer, port.stored)))
 
     state, arguments = list(map(refined, state)), list(map(refined, arguments))
-    new = Roles.of(finer.shape, axes_on(finer, roles.batch), [*axes_on(finer, roles.spread), *axes_of_batch(arguments)])
-    return traced, finer, replace(roles, sizes=new.sizes, batch=new.batch, spread=new.spread), state, arguments
+    return traced, MeshAxes.of(finer, axes.batch, [*axes.spread, *axes_of_batch(arguments)]), state, arguments

@@ -11,12 +11,14 @@ import xxhash
 
 from meshloom import _cluster
 from meshloom._base.paths import WHOLE_STATE
-from meshloom._compiler.place.partition import Roles
-from meshloom._compiler.step import Port, shard_step
+from meshloom._compiler.axes import MeshAxes
+from meshloom._compiler.backends import backend_of
+from meshloom._compiler.driver import shard_step
+from meshloom._compiler.module import Port
 from meshloom._graph import jaxprs
 from meshloom._graph.fingerprint import fingerprint
 from meshloom._graph.nans import find_origin
-from meshloom._layout.formats import Format, spans_hosts
+from meshloom._layout.formats import Format
 from meshloom._layout.mesh import compiling_for
 from meshloom._state import agreement
 from meshloom._state.cell import create
@@ -24,12 +26,6 @@ from meshloom._state.scope import Traced
 
 Body = Callable[[list[Any], list[Any], list[Any]], tuple[list[Any], list[Any]]]
 """From the buffers that are written, those that are only read, and the arguments, to the first and the results."""
-
-# The TPU compiler overlaps gathers unasked. Its other options depend on the chip and the libtpu, and one that it
-# refuses fails the compilation, so they are left to the user's LIBTPU_INIT_ARGS.
-_OVERLAP = {"gpu": ("xla_gpu_enable_latency_hiding_scheduler",)}
-# XLA times its Triton products against cuBLAS. With no GPU to time on, it takes one that may not compile.
-_NEED_TIMING = {"gpu": ("xla_gpu_enable_triton_gemm",)}
 
 
 @dataclass(frozen=True)
@@ -44,28 +40,27 @@ class Program:
     def __init__(
         self,
         traced: Traced,
-        mesh: jax.sharding.Mesh,
-        roles: Roles,
+        axes: MeshAxes,
         state: Sequence[Port],
         arguments: Sequence[Port],
         *,
         whole_results: bool = True,
-        hold_errors: bool = True,
+        **settings: Any,
     ) -> None:
-        """Without `whole_results`, each stays where it is computed."""
-        self.traced, self.cells, self.mesh, self.roles = traced, traced.cells, mesh, roles
+        """Without `whole_results`, each stays where it is computed. The `settings` are the compiler's."""
+        self.traced, self.cells, self.mesh = traced, traced.cells, axes.mesh
         self.ports = [*state, *arguments]
         self.formats, self.inputs = ([port.format for port in ports] for ports in (state, arguments))
         whole = [
-            Port(Format.whole(x.shape, x.dtype, mesh)) if whole_results else None
+            Port(Format.whole(x.shape, x.dtype, self.mesh)) if whole_results else None
             for x in jax.tree.leaves(traced.results)
         ]
-        self.step = shard_step(traced.jaxpr, mesh, roles, self.ports, [*state, *whole], hold_errors=hold_errors)
-        self.results = self.step.outputs[len(state) :]
+        self.step = shard_step(traced.jaxpr, axes, self.ports, [*state, *whole], **settings)
+        self.results = [port.format for port in self.step.outputs[len(state) :]]
         self.written = [i for i in range(len(state)) if i not in self.step.unchanged]
         self.kept = [i for i in range(len(state)) if i in self.step.unchanged]
         self._executables: dict[tuple[str, bool], Executable] = {}
-        self._is_shared = spans_hosts(mesh)
+        self._is_shared = axes.across_hosts
         self._agreed, self._fingerprint = False, ""
 
     def once(self, written: list[Any], kept: list[Any], inputs: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -197,9 +192,8 @@ class Invocation:
 
 def compiler_options(platform: str, *, is_absent: bool = False) -> dict[str, bool]:
     """Meshloom's own, less any that the user has set in `XLA_FLAGS`. An absent device is one that a plan is for."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    options = dict.fromkeys(_OVERLAP.get(platform, ()), True)
-    options |= dict.fromkeys(_NEED_TIMING.get(platform, ()) if is_absent else (), False)
+    flags, backend = os.environ.get("XLA_FLAGS", ""), backend_of(platform)
+    options = {**backend.options, **(backend.options_if_absent if is_absent else {})}
     return {name: value for name, value in options.items() if name not in flags}
 
 

@@ -10,8 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom import _cluster
 from meshloom._base.signals import uninterrupted
-from meshloom._compiler.place.partition import Roles
-from meshloom._compiler.step import Port
+from meshloom._compiler.axes import MeshAxes
+from meshloom._compiler.module import Port
 from meshloom._graph.levels import is_staging, is_traced
 from meshloom._layout.cores import is_placed_on
 from meshloom._layout.dispatch import finish_on_cpu
@@ -129,9 +129,8 @@ class _Replicated:
         # meet to share an error.
         shared = self.mesh.is_multi_process
         with _cluster.compiling():
-            roles = Roles.of(self.mesh.shape, [AXIS])
-            parts = fitted(self.traced, self.mesh, roles, state, arguments)
-            return Program(*parts, whole_results=shared, hold_errors=not shared)
+            parts = fitted(self.traced, MeshAxes.of(self.mesh, [AXIS]), state, arguments)
+            return Program(*parts, whole_results=shared, holds_errors=not shared)
 
 
 def _variable(format: Format, *, per_replica: bool) -> Port:

@@ -1,9 +1,7 @@
 """Rough sizes of a run, and the choices that follow from them and from the chip."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +10,7 @@ import jax.numpy as jnp
 from meshloom._base.text import size_text
 from meshloom._cluster import exchange
 from meshloom._cluster.environment import memory_bytes
+from meshloom._compiler.backends import backend_of
 from meshloom._layout.mesh import Mesh
 from meshloom._planner.targets.measure import processes_here
 from meshloom.models._registry import family_of
@@ -26,12 +25,7 @@ _MOST_ROWS_A_DEVICE = 64
 def best_precision(came_in: str | None) -> str:
     """A processor's bfloat16 is used only for a model that came in it. Every process gets the same answer."""
     device = jax.local_devices()[0]
-    has_it = device.platform != "cpu"
-    if device.platform == "gpu" and "cuda" in device.client.platform_version.lower():
-        has_it = float(device.compute_capability) >= 8
-    elif device.platform == "cpu" and came_in == "bfloat16":
-        with suppress(OSError):
-            has_it = "avx512_bf16" in Path("/proc/cpuinfo").read_text("utf-8").split()
+    has_it = backend_of(device).has_bfloat16(device) and (came_in == "bfloat16" or not backend_of(device).is_host)
     return "bfloat16" if all(exchange("bfloat16", has_it)) else "float32"
 
 
@@ -62,7 +56,7 @@ class Room:
         most = _SHARE * min(
             exchange("a device's memory", (devices[0].memory_stats() or {}).get("bytes_limit") or shared)
         )
-        return cls(model, mesh, most, min(most, _AMPLE_ON_CPU) if devices[0].platform == "cpu" else most)
+        return cls(model, mesh, most, min(most, _AMPLE_ON_CPU) if backend_of(devices[0]).is_host else most)
 
     @property
     def replicas(self) -> int:
@@ -74,7 +68,7 @@ class Room:
     def prefers_recomputation(self, rows: int, tokens: int, trained: int) -> bool:
         """Microbatches need a second set of gradients, which on CPU may be larger than what they save."""
         fits = self._bytes(rows, tokens, remat=True) <= self.ample < self._bytes(rows, tokens, remat=False)
-        return self.mesh.devices.flat[0].platform == "cpu" and fits and 4 * trained > self.ample / 2
+        return backend_of(self.mesh.devices.flat[0]).is_host and fits and 4 * trained > self.ample / 2
 
     def microbatches(self, rows: int, tokens: int) -> int:
         """The fewest that fit, so long as each has a row for every replica."""
@@ -89,7 +83,7 @@ class Room:
 
     def check_host(self, rows: int, tokens: int) -> None:
         needed = self._bytes(rows, tokens, remat=True) * self.mesh.devices.size // jax.process_count()
-        if self.mesh.devices.flat[0].platform == "cpu" and needed > memory_bytes():
+        if backend_of(self.mesh.devices.flat[0]).is_host and needed > memory_bytes():
             raise MemoryError(
                 f"{rows * tokens:,} tokens at a time need over {size_text(needed)}, but this machine has "
                 f"{size_text(memory_bytes())}; raise --microbatches, or lower --batch or --context"

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from meshloom._compiler.backends import backend_of
 from meshloom._layout.mesh import Mesh
 from meshloom._train.data.feeds import Reading
 from meshloom._train.data.rows import Shape
@@ -48,7 +49,7 @@ class Network:
 
     def reading(self, platform: str) -> Reading:
         # A balance loss counts every token of every text. A TPU's fused attention cannot follow a tree.
-        shares = self.family is not None and not self.balance and platform != "tpu"
+        shares = self.family is not None and not self.balance and backend_of(platform).nests_segments
         within = (getattr(self.model, "window", None) or 4 * _NO_LIMIT) if shares else 0
         return Reading(self.context, packs=self.family is not None, shares_within=within, is_whole=bool(self.balance))
 

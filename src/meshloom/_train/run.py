@@ -20,6 +20,7 @@ from meshloom._checkpoint.run.runs import TRAINING_SUBFOLDER
 from meshloom._checkpoint.run.stopping import StopRequests
 from meshloom._checkpoint.run.writer import Writer, open_writer
 from meshloom._cluster.cpu_settings import heap_end, release_freed_memory
+from meshloom._compiler.backends import backend_of
 from meshloom._layout.mesh import Mesh
 from meshloom._train import folder, migration
 from meshloom._train.display import Display
@@ -64,12 +65,7 @@ class Session:
         else:
             settings = folder.restarted(settings)
         settings.check_together()
-        if (
-            settings.mesh is None
-            and settings.model is not None
-            and jax.default_backend() == "cpu"
-            and jax.process_count() == 1
-        ):
+        if settings.mesh is None and settings.model is not None and backend_of().is_host and jax.process_count() == 1:
             mesh = Mesh("data:1")  # One CPU device uses every core. More would each gather the weights.
         if settings.tensorboard:
             summary_writer_class()  # Missing, it is reported before any work.
@@ -334,5 +330,5 @@ class Session:
         }
         self.checkpoints.save(self.step, trainer.loop, position=trainer.feed.position(), extra=extra)
         self._saved = self.step
-        if self.mesh.devices.flat[0].platform == "cpu":
+        if backend_of(self.mesh.devices.flat[0]).is_host:
             self.checkpoints.wait()  # Its copy of the state would lie beside the next step's temporaries.

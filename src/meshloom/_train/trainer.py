@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from meshloom._checkpoint.io.parallel import together
+from meshloom._compiler.backends import backend_of
 from meshloom._layout.mesh import Mesh
 from meshloom._loop.loop import Loop
 from meshloom._train import memory, migration
@@ -94,7 +95,7 @@ class Trainer:
         outline = Outline(
             base, model, lora, self.objective.uses_reference, base.dtype == settings.precision == "bfloat16"
         )
-        if mesh.devices.flat[0].platform == "cpu" and not is_auto(settings.mesh):
+        if backend_of(mesh.devices.flat[0]).is_host and not is_auto(settings.mesh):
             memory.check_host(outline.weights, outline.trained_weights, outline.frozen_bytes, is_new=not settings.model)
         return replace(outline, model=replace(model, vocabulary=base.vocabulary)) if is_known else outline
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import make_single_device_sharding
 
+from meshloom._base.host import is_host
 from meshloom._checkpoint.format import dtypes, grid
 from meshloom._checkpoint.format.arrays import Destination
 from meshloom._checkpoint.format.manifest import Entry
@@ -81,7 +82,7 @@ class Receiver:
         for device, index in sharding.addressable_devices_indices_map(shape).items():
             box = clip(index, self.shape)
             # Accelerators can copy from one tile. CPU devices keep theirs, and may write to it.
-            owners[device] = device if device.platform == "cpu" else repr(box)
+            owners[device] = device if is_host(device) else repr(box)
             boxes[owners[device]] = box
         tiles = dict(zip(boxes, _zeros(len(boxes), sharding.shard_shape(shape), self.dtype), strict=True))
         for shard in () if self.values is None else self.values.addressable_shards:

@@ -34,8 +34,12 @@ def _plain(variant: Variant) -> str:
 def _fused(variant: Variant) -> str:
     device = jax.local_devices()[0]
     like: Any = jax.ShapeDtypeStruct((2, 384, 2, variant.size), jnp.dtype(variant.dtype))
-    is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
-    if (fused := fused_for("cuda" if is_nvidia else device.platform, Operands(like, like, like))) is None:
+    # JAX calls AMD's devices "gpu" too.
+    if (
+        fused := fused_for(
+            "rocm" if "rocm" in device.client.platform_version.lower() else device.platform, Operands(like, like, like)
+        )
+    ) is None:
         raise Skipped(f"there is none for that type on this {device.platform.upper()}")
     return f"{_text(run_trial(fused, variant))} ({fused.name.rpartition('.')[2].partition(':')[0]})"
 

@@ -12,6 +12,7 @@ import optax
 
 import meshloom as ml
 from meshloom._cli.doctoring.check import Check, Skipped, largest_error
+from meshloom._compiler.backends import backend_of
 from meshloom._train.network import Network
 
 _LLAMA = ml.models.Llama(vocabulary=67, context=32, width=32, layers=2, heads=4, kv_heads=2, stacked=True)
@@ -60,7 +61,7 @@ def _on_mesh(make: Callable[[], _Job], axis: str | None = None, **options: Any) 
 
 
 def _against_cpu() -> str:
-    if jax.default_backend() == "cpu":
+    if backend_of().is_host:
         raise Skipped("there is no accelerator")
     try:
         cpu = jax.local_devices(backend="cpu")[0]

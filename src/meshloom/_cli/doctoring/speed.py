@@ -14,6 +14,7 @@ import optax
 import meshloom as ml
 from meshloom._base.text import size_text
 from meshloom._cli.doctoring.check import Check
+from meshloom._compiler.backends import backend_of
 from meshloom._planner.targets.chips import Chip
 from meshloom._planner.targets.gpus import GPUS
 from meshloom._planner.targets.measure import measure, slowest
@@ -36,7 +37,7 @@ def _chip() -> Chip:
 
 
 def _rates(figures: dict[str, Any]) -> str:
-    chip, dtype = _chip(), "float32" if jax.default_backend() == "cpu" else "bfloat16"
+    chip, dtype = _chip(), "float32" if backend_of().is_host else "bfloat16"
     found = {name: value for name, value in asdict(chip).items() if name != "source"}
     if jax.local_device_count() == 1 and (jax.device_count() == 1 or chip.network_bandwidth):
         found |= {"link_bandwidth": None, "hop_seconds": None}
@@ -78,7 +79,7 @@ def _llama(figures: dict[str, Any]) -> str:
 
 
 def _model() -> ml.models.Llama:
-    if jax.default_backend() == "cpu":
+    if backend_of().is_host:
         return ml.models.Llama(vocabulary=2048, context=128, width=256, layers=2, heads=4, stacked=True)
     width, context, layers = (2048, 2048, 4) if _chip().memory_bytes >= _LARGE_BYTES else (1024, 1024, 2)
     return ml.models.Llama(32_000, context, width, layers, width // 128, stacked=True, compute_dtype="bfloat16")
@@ -87,6 +88,6 @@ def _model() -> ml.models.Llama:
 def _peak() -> tuple[float, str]:
     device = jax.local_devices()[0]
     known = [gpu.flops for gpu in GPUS.values() if gpu.kind == device.device_kind]
-    if device.platform == "tpu" and generation_of(device) in TPUS:
+    if generation_of(device) in TPUS:
         known = [share_of_chip(jax.devices()).flops]
     return (known[0], "the chip's published peak") if known else (_chip().flops, "the measured rate of products")

@@ -5,7 +5,6 @@ touched: it shows what the rows that were left out would hold.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,15 +15,13 @@ import numpy as np
 from jax import lax
 
 from meshloom._compiler.embeddings import ids
-from meshloom._compiler.embeddings.flow import POINTWISE, Cone, Flow, Wiring
+from meshloom._compiler.embeddings.flow import Cone, Flow, Wiring, is_pointwise
 from meshloom._compiler.embeddings.proof import Condition
-from meshloom._compiler.embeddings.writes import RowWrite
+from meshloom._compiler.embeddings.writes import WRITE_ROWS, RowWrite
 from meshloom._graph import jaxprs
 from meshloom._graph.binding import with_params
-from meshloom._graph.graph import Graph, Node, Shape, Value, substitute
+from meshloom._graph.graph import Graph, Node, Shape, Value
 from meshloom._graph.placement import Axes
-from meshloom._graph.rules.indexing import WRITE_ROWS
-from meshloom._graph.rules.pointwise import REDUCTIONS
 
 LABEL = "meshloom_rows"
 """The name of these operations in a compiled program."""
@@ -33,8 +30,8 @@ LABEL = "meshloom_rows"
 class Compact:
     """The new nodes gather in `nodes`. The graph itself changes only in that its scans stack more results."""
 
-    def __init__(self, flow: Flow, cone: Cone, wiring: Wiring, columns: Sequence[Axes], platform: str) -> None:
-        """`columns` has the axes that split a row of the table."""
+    def __init__(self, flow: Flow, cone: Cone, wiring: Wiring, columns: Sequence[Axes], search: str) -> None:
+        """`columns` has the axes that split a row of the table. `search` is the backend's method."""
         self.flow, self.cone, self.wiring, self.length = flow, cone, wiring, flow.ids + 1
         self.nodes: list[Node] = []
         self._twins: dict[Node, Node] = {}
@@ -48,7 +45,7 @@ class Compact:
         for seed in flow.seeds:
             self._at = seed
             groups += self._emit(partial(ids.row_ids, seed, flow.lead), self._pinned(self._stacked(seed.inputs[1]), ()))
-        self._ids, *places = self._emit(partial(ids.merge, flow.rows, platform), *groups)
+        self._ids, *places = self._emit(partial(ids.merge, flow.rows, search), *groups)
         self._updates: dict[Node, list[Value]] = {}
         for seed, own_places in zip(flow.seeds, places, strict=True):
             self._at = seed
@@ -68,7 +65,7 @@ class Compact:
         """Make the result of a reduction over all the rows."""
         self._at = node
         axes = (0, *(dim - len(self.flow.lead) + 1 for dim in node.params["axes"] if dim >= len(self.flow.lead)))
-        fn = partial(_reduced, REDUCTIONS[node.name], axes, self.flow.rows)
+        fn = partial(_reduced, str(node.traits.reduces), axes, self.flow.rows)
         self._emit(fn, self._rows[node.inputs[0]])
         self.nodes[-1].outputs = node.outputs
 
@@ -89,16 +86,16 @@ class Compact:
             return self._emit(partial(ids.scatter_rows, node), self._operand(node.inputs[0]), *self._updates[node])[0]
         if node.name == "sharding_constraint":
             return self._operand(node.inputs[0])
-        if node.name in POINTWISE:
-            self._add(replace(node, inputs=list(map(self._operand, node.inputs)), outputs=[result]))
+        if is_pointwise(node):
+            self._add(node.on(list(map(self._operand, node.inputs)), [result]))
             return result
         (source,) = node.inputs
-        if node.name in REDUCTIONS:
+        if node.traits.reduces:
             shifted = with_params(node, axes=tuple(dim - count + 1 for dim in node.params["axes"]))
-            self._add(replace(shifted, inputs=[self._operand(source)], outputs=[result]))
+            self._add(shifted.on([self._operand(source)], [result]))
             return result
         operand = self._operand(source) if self.flow.has_rows(source) else self._inside(source)
-        if node.name != "broadcast_in_dim":
+        if not node.traits.repeats:
             return self._emit(lambda x: x.reshape(result.shape), operand)[0]
         pairs = zip(node.params["broadcast_dimensions"], source.shape, strict=True)
         sizes = {dim - count + 1: size for dim, size in pairs if dim >= count}
@@ -155,10 +152,7 @@ class Compact:
         nodes.append(replace(node, source=self._at.source, label=LABEL))
 
     def _emit(self, fn: Callable[..., Any], *operands: Value) -> list[Value]:
-        with jax.enable_x64() if any(value.dtype.itemsize > 4 for value in operands) else nullcontext():
-            traced = jax.make_jaxpr(fn)(*(jax.ShapeDtypeStruct(value.shape, value.dtype) for value in operands))
-        graph = jaxprs.Reader().read(traced)
-        substitute(graph, dict(zip(graph.inputs, operands, strict=True)))
+        graph = jaxprs.traced(fn, operands, self._at)
         for node in graph.nodes:
             self._add(node)
         return graph.outputs

@@ -12,7 +12,6 @@ import jax.numpy as jnp
 
 from meshloom._graph.graph import Graph, Node, Shape, Value
 from meshloom._graph.groups import Groups
-from meshloom._graph.rules.pointwise import ELEMENTWISE, REDUCTIONS
 
 LARGE_TABLE = 2**16
 """Elements. A smaller table is as cheap as any other weight, and shares its collectives with them."""
@@ -21,10 +20,7 @@ _ROWS_AN_ID = 4
 # Ids are held in 32 bits, with room beyond the last row for those that are dropped.
 _MOST_ROWS = 3 * 2**29
 
-POINTWISE = (ELEMENTWISE - {"device_put", "layout_constraint", "threefry2x32"}) | {"sharding_constraint"}
-RESHAPING = ("broadcast_in_dim", "reshape", "squeeze")
-REARRANGING = (*RESHAPING, "concatenate", "pad", "slice", "split", "transpose")
-_OVER_ROWS = ("reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or")
+_OVER_ROWS = ("sum", "max", "min", "and", "or")
 
 
 class Wiring:
@@ -47,12 +43,14 @@ class Wiring:
         for node in graph.nodes:
             for body in node.bodies:
                 self._visit(body, (*scope, node))
-            for value in (*node.inputs, *(value for body in node.bodies for value in body.outputs)):
+            for value in node.inputs + [value for body in node.bodies for value in body.outputs]:
                 self.users[value].append(node)
             for names in node.carried() if node.name == "scan" else ():
                 self.carries[names[1]] = self.carries[names[3]] = names
-            self.makers.update(dict.fromkeys(node.outputs, node))
-            self.scopes.update(dict.fromkeys([node, *node.outputs], scope))
+            for value in node.outputs:
+                self.makers[value] = node
+            if scope:
+                self.scopes.update(dict.fromkeys([node, *node.outputs], scope))
             self.order[node] = len(self.order)
 
     def ids_of(self, node: Node) -> int:
@@ -86,12 +84,8 @@ class Flow:
         return value.shape[len(self.lead) :]
 
 
-def adds_to_large_table(graph: Graph) -> bool:
-    return any(node.name == "scatter-add" and node.outputs[0].size >= LARGE_TABLE for node in graph.walk())
-
-
 def are_few(ids: int, rows: int) -> bool:
-    return 0 < ids * _ROWS_AN_ID <= rows <= _MOST_ROWS
+    return 0 < ids * _ROWS_AN_ID <= rows
 
 
 def find_flows(wiring: Wiring) -> list[Flow]:
@@ -113,7 +107,8 @@ def find_flows(wiring: Wiring) -> list[Flow]:
     for value in reached:
         values[groups.of(value)].add(value)
     flows = [Flow(leads[own[0]], own, values[key], sum(map(wiring.ids_of, own))) for key, own in seeds.items()]
-    return [flow for flow in flows if are_few(flow.ids, flow.rows) and len({leads[x] for x in flow.seeds}) == 1]
+    sparse = (flow for flow in flows if are_few(flow.ids, flow.rows) and flow.rows <= _MOST_ROWS)
+    return [flow for flow in sparse if len({leads[seed] for seed in flow.seeds}) == 1]
 
 
 def lead_of(node: Node) -> Shape:
@@ -133,7 +128,15 @@ def lead_of(node: Node) -> Shape:
 
 def starts_blank(scatter: Node, wiring: Wiring) -> bool:
     maker = wiring.makers.get(scatter.inputs[0])
-    return maker is not None and maker.name == "broadcast_in_dim" and maker.inputs[0].size == 1
+    return maker is not None and maker.traits.repeats and maker.inputs[0].size == 1
+
+
+def is_pointwise(node: Node) -> bool:
+    return node.traits.elementwise or node.traits.identity
+
+
+def reshapes(node: Node) -> bool:
+    return node.traits.reshapes or node.traits.repeats
 
 
 def _is_rowwise(node: Node, lead: Shape) -> bool:
@@ -141,21 +144,25 @@ def _is_rowwise(node: Node, lead: Shape) -> bool:
     if node.manual or len(node.outputs) != 1 or node.outputs[0].shape[: len(lead)] != lead:
         return False
     count, heads = len(lead), [value.shape[: len(lead)] for value in node.inputs]
-    if node.name in POINTWISE:
+    if is_pointwise(node):
         return all(head == lead or math.prod(head) == 1 for head in heads)
-    if node.name == "broadcast_in_dim":
+    if node.traits.repeats:
         dims = tuple(node.params["broadcast_dimensions"])
         if heads[0] == lead:
             return dims[:count] == tuple(range(count))
         return all(dim >= count or size == 1 for dim, size in zip(dims, node.inputs[0].shape, strict=True))
-    if node.name in REDUCTIONS:
+    if node.traits.reduces:
         return min(node.params["axes"], default=count) >= count
-    return node.name in RESHAPING and heads[0] == lead
+    return node.traits.reshapes and heads[0] == lead
 
 
 def sums_rows(node: Node, lead: Shape, wiring: Wiring) -> bool:
     """Whether it reduces over all the rows, as a norm does."""
-    return node.name in _OVER_ROWS and not wiring.scopes[node] and set(node.params["axes"]) >= set(range(len(lead)))
+    return (
+        node.traits.reduces in _OVER_ROWS
+        and not wiring.scopes[node]
+        and set(node.params["axes"]) >= set(range(len(lead)))
+    )
 
 
 def onward(value: Value, user: Node, lead: Shape, wiring: Wiring) -> list[Value] | None:
@@ -210,7 +217,7 @@ def find_cone(flow: Flow, ends: Iterable[Value], wiring: Wiring) -> Cone:
         if value in flow.values and value in wiring.carries:
             pending += wiring.carries[value]
             nodes.update([maker] if maker else [])
-        elif maker and (value in flow.values or (_is_rowwise(maker, flow.lead) and maker.name not in REDUCTIONS)):
+        elif maker and (value in flow.values or (_is_rowwise(maker, flow.lead) and not maker.traits.reduces)):
             nodes.add(maker)
             pending += filter(flow.has_rows, maker.inputs[:1] if maker in flow.seeds else maker.inputs)
         else:

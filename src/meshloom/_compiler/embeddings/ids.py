@@ -35,15 +35,15 @@ def as_rows(scatter: Node, rest: Shape, updates: jax.Array) -> jax.Array:
     return moved.reshape(*stacked, *scatter.inputs[1].shape[:-1], *rest)
 
 
-def merge(rows: int, platform: str, *groups: jax.Array) -> list[jax.Array]:
+def merge(rows: int, search: str, *groups: jax.Array) -> list[jax.Array]:
     """Each id once, and then for each group the places of its ids among those. A dropped id has no place.
 
     The first result has an element more than there are ids. That one, and every other spare one, is `rows`.
     """
     ids = jnp.concatenate([group.ravel() for group in groups])
-    # XLA:CPU sorts one array several times as fast as two. An accelerator is slow at the reads of a binary search.
+    # XLA:CPU sorts one array several times as fast as two.
     ordered = lax.sort(ids, is_stable=False)
-    places = jnp.searchsorted(ordered, ids, method="scan" if platform == "cpu" else "sort")
+    places = jnp.searchsorted(ordered, ids, method=search)
     places = jnp.where(ids < rows, places, ids.size + 1).astype(np.int32)
     repeats = jnp.pad(ordered[1:] == ordered[:-1], (1, 0))
     different = jnp.append(jnp.where(repeats, rows, ordered), np.int32(rows))

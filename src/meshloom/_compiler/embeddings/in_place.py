@@ -7,17 +7,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from meshloom._compiler.embeddings.writes import WRITE_ROWS
+from meshloom._compiler.module import Module
 from meshloom._compiler.schedule.ordering import in_order
 from meshloom._graph.graph import Graph, Node, Value, dependents
 from meshloom._graph.ranges import is_real, is_whole
-from meshloom._graph.rules.indexing import WRITE_ROWS
+from meshloom._graph.traits import declare
+
+declare("after_reads", takes=True)(None)
 
 
-def write_after_reads(program: Graph) -> None:
-    """XLA copies a table unless the write to it depends on every read, which the gradient of a linear loss does not."""
+def write_after_reads(module: Module) -> None:
+    """Make the write to a table depend on every read of it, or XLA would copy the table."""
+    program = module.graph
     writes = [node for node in program.nodes if node.name == WRITE_ROWS]
     if not writes:
         return
+    if any(x.dtype == jnp.bfloat16 for node in writes for x in node.outputs):
+        module.notes += filter(None, [module.backend.caveats.get("bfloat16 rows")])
     later = dependents(program, [value for node in writes for value in node.outputs])
     sources = {table: write for write in writes for table in replaced_tables(write)}
     results: dict[Node, list[Value]] = {write: [] for write in writes}

@@ -1,24 +1,25 @@
-"""Look rows up first and cast or scale them afterwards, so that a look-up does not cost a pass over the table."""
+"""Keep a look-up from costing a pass over the table."""
 
 import math
-from dataclasses import replace
 
 from jax import lax
 
 from meshloom._compiler.embeddings.flow import LARGE_TABLE, Wiring, are_few
+from meshloom._compiler.module import Module
 from meshloom._graph.graph import Graph, Node, Value, substitute
 from meshloom._graph.ranges import is_real
 
 
-def look_up_first(graph: Graph) -> None:
-    while _move_one_step(graph):
+def look_up_first(module: Module) -> None:
+    """Look rows up first, and cast or scale them afterwards."""
+    while _move_one_step(module.graph):
         pass
 
 
 def _move_one_step(graph: Graph) -> bool:
     """Returns whether anything changed."""
     lookups = (node for node in graph.walk() if node.name == "gather" and node.inputs[0].size >= LARGE_TABLE)
-    if not (tables := dict.fromkeys(node.inputs[0] for node in lookups)):
+    if not (tables := dict.fromkeys(node.inputs[0] for node in lookups if node.inputs[0] not in graph.inputs)):
         return False
     wiring, results = Wiring(graph), set(graph.outputs)
     changes: dict[Node, list[Node]] = {}
@@ -36,7 +37,7 @@ def _move_one_step(graph: Graph) -> bool:
             aliases[maker.outputs.pop(position)] = maker.inputs.pop(position)
         elif all(_commutes(maker, user) for user in users):
             changes |= {maker: []} | {user: _swapped(maker, user) for user in users}
-    _exchange(graph, changes)
+    graph.rewrite(changes.get)
     substitute(graph, aliases)
     return bool(changes or aliases)
 
@@ -59,13 +60,6 @@ def _swapped(node: Node, lookup: Node) -> list[Node]:
     source = next(value for value in node.inputs if value.shape)
     rows = Value(lookup.outputs[0].shape, source.dtype)
     return [
-        replace(lookup, inputs=[source, lookup.inputs[1]], outputs=[rows]),
-        replace(node, inputs=[rows if value is source else value for value in node.inputs], outputs=lookup.outputs),
+        lookup.on([source, lookup.inputs[1]], [rows]),
+        node.on([rows if value is source else value for value in node.inputs], lookup.outputs),
     ]
-
-
-def _exchange(graph: Graph, changes: dict[Node, list[Node]]) -> None:
-    graph.nodes = [new for node in graph.nodes for new in changes.get(node, [node])]
-    for node in graph.nodes:
-        for body in node.bodies:
-            _exchange(body, changes)

@@ -4,23 +4,10 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from meshloom._base.paths import quoted
-from meshloom._compiler.embeddings.flow import (
-    LARGE_TABLE,
-    POINTWISE,
-    REARRANGING,
-    Flow,
-    Wiring,
-    are_few,
-    lead_of,
-    starts_blank,
-)
+from meshloom._compiler.embeddings.flow import LARGE_TABLE, Flow, Wiring, are_few, lead_of, starts_blank
 from meshloom._graph.graph import Graph, Node, Value
 from meshloom._graph.lines import source_line
-from meshloom._graph.ranges import COPIES
-from meshloom._graph.rules.pointwise import BARRIERS, REDUCTIONS
-
-_BEFORE_A_LOOK_UP = POINTWISE.union(COPIES, REARRANGING, REDUCTIONS, BARRIERS, ["enter_manual", "scatter", "scan"])
-"""What may be done to a table. The result of anything else, such as a product, is no longer one."""
+from meshloom._graph.ranges import keeps_numbers
 
 
 class Outcome(NamedTuple):
@@ -32,7 +19,8 @@ class Outcome(NamedTuple):
 
 
 def may_train_a_table(graph: Graph) -> bool:
-    return any(map(_may_be_gradient, graph.walk()))
+    gradients = [(node, runs) for node, runs in graph.runs() if node.traits.writes and _may_be_gradient(node)]
+    return any(are_few(_updates(node).size * runs, node.outputs[0].size) for node, runs in gradients)
 
 
 def table_notes(outcomes: Sequence[Outcome], wiring: Wiring, names: Mapping[Value, str]) -> list[str]:
@@ -73,7 +61,7 @@ def _may_be_gradient(node: Node) -> bool:
 
 
 def _updates(node: Node) -> Value:
-    return node.inputs[2 if node.name == "scatter-add" else 1]
+    return node.inputs[node.traits.writes]
 
 
 def _tables(wiring: Wiring) -> set[Value]:
@@ -81,15 +69,23 @@ def _tables(wiring: Wiring) -> set[Value]:
 
     def is_table(value: Value) -> bool:
         maker = wiring.makers.get(value)
-        return (maker is None or maker.name in _BEFORE_A_LOOK_UP) and not _is_multiplied(value, wiring)
+        return (maker is None or _leaves_a_table(maker)) and not _is_multiplied(value, wiring)
 
     read = {node.inputs[0] for node in wiring.order if node.name in ("gather", "dynamic_slice")}
     return {value for each in read if all(map(is_table, _origins(each, wiring))) for value in _origins(each, wiring)}
 
 
+def _leaves_a_table(node: Node) -> bool:
+    """The result of anything else, such as a product, is no longer one."""
+    traits = node.traits
+    moves = (traits.only_moves and not traits.jumps) or traits.barrier or traits.edge
+    return bool(moves or traits.elementwise or traits.reduces or node.name in ("scatter", "scan"))
+
+
 def _is_multiplied(value: Value, wiring: Wiring) -> bool:
     return any(
-        user.name == "dot_general" or (user.name in (*COPIES, "transpose") and _is_multiplied(user.outputs[0], wiring))
+        user.traits.product
+        or ((keeps_numbers(user) or user.traits.reorders) and _is_multiplied(user.outputs[0], wiring))
         for user in wiring.users[value]
     )
 
@@ -109,11 +105,7 @@ def _sources(value: Value, wiring: Wiring) -> list[Value]:
     node = wiring.makers.get(value) or next(reversed(wiring.scopes[value]), None)
     if node is None:
         return []
-    if node.is_barrier:
-        return [node.inputs[node.outputs.index(value)]]
-    if not node.bodies:
-        return node.inputs[:1] if node.name.startswith("scatter") else node.inputs
-    links = [pair for first, top, end, last in node.carried() for pair in ((top, first), (last, end))]
-    links += [(piece, stack) for stack, piece in node.sliced()] + node.stacked()
-    links += [(result, option) for result, options in node.chosen() for option in options]
-    return [source for made, source in links if made is value]
+    for first, top, end, last in node.carried():
+        if value is top or value is last:
+            return [first if value is top else end]
+    return node.inputs[:1] if node.traits.scatters else [source for source, made in node.links() if made is value]

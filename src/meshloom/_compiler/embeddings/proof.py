@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from meshloom._compiler.embeddings.flow import POINTWISE, Cone, Flow, Wiring
+from meshloom._compiler.embeddings.flow import Cone, Flow, Wiring, is_pointwise
 from meshloom._graph.graph import Node, Value
-from meshloom._graph.ranges import ANY, COPIES, Range, branches, is_real, range_of, result_range
+from meshloom._graph.ranges import ANY, Range, branches, is_real, keeps_numbers, range_of, result_range
 
 # What a number that is not known is taken to be, by what is done with it: a rate, a divisor or an epsilon.
 _RATE, _POSITIVE = Range(-(2.0**32), 2.0**32), Range(2.0**-64, 2.0**32)
@@ -26,7 +26,7 @@ class Condition(NamedTuple):
     range: Range
 
 
-class Fact(NamedTuple):
+class Untouched(NamedTuple):
     """About a value, in the rows that have no gradient."""
 
     range: Range
@@ -35,48 +35,48 @@ class Fact(NamedTuple):
     conditions: tuple[Condition, ...] = ()
 
 
-def prove(flow: Flow, cone: Cone, wiring: Wiring) -> dict[Value, Fact]:
+def prove(flow: Flow, cone: Cone, wiring: Wiring) -> dict[Value, Untouched]:
     return _Prover(flow, cone, wiring).facts
 
 
 class _Prover:
     def __init__(self, flow: Flow, cone: Cone, wiring: Wiring) -> None:
         self.flow, self.cone, self.wiring = flow, cone, wiring
-        self.facts: dict[Value, Fact] = {}
+        self.facts: dict[Value, Untouched] = {}
         successors = dict(zip(wiring.graph.inputs, wiring.graph.outputs, strict=False))
         for value in cone.held:
             # The one thing that is taken on trust, since a test would have to read the whole slot.
             is_sum = value in successors and self.adds_squares(successors[value], value, _DEPTH)
-            self.facts[value] = Fact(Range(0, math.inf) if is_sum else range_of(value), value)
+            self.facts[value] = Untouched(Range(0, math.inf) if is_sum else range_of(value), value)
         for node in cone.nodes:
             for _, _, end, last in node.carried():
                 if last in cone.values:
                     # The body has been followed for its first trip only, so this is an expectation.
                     ending = self.fact_of(end).range
-                    self.facts[last] = Fact(ending, conditions=(Condition(last, ending),))
+                    self.facts[last] = Untouched(ending, conditions=(Condition(last, ending),))
             if node in flow.seeds:
                 self.facts[node.outputs[0]] = self.fact_of(node.inputs[0])
             elif not node.bodies:
                 self.facts[node.outputs[0]] = self.result(node, {}, _DEPTH)
 
-    def fact_of(self, value: Value) -> Fact:
+    def fact_of(self, value: Value) -> Untouched:
         if value in self.facts:
             return self.facts[value]
         if value in self.cone.values:
             return self.fact_of(self.wiring.carries[value][0])
-        return Fact(self.constant_range(value, _DEPTH))
+        return Untouched(self.constant_range(value, _DEPTH))
 
     def constant_range(self, value: Value, depth: int) -> Range:
         node = self.wiring.makers.get(value)
-        if node is None or not depth or (node.name not in POINTWISE and node.name not in COPIES):
+        if node is None or not depth or not (is_pointwise(node) or keeps_numbers(node)):
             return range_of(value)
         return result_range(node, [self.constant_range(each, depth - 1) for each in node.inputs])
 
-    def operand(self, node: Node, position: int, narrowed: Mapping[Value, Fact], depth: int) -> Fact:
+    def operand(self, node: Node, position: int, narrowed: Mapping[Value, Untouched], depth: int) -> Untouched:
         value = node.inputs[position]
         if value in self.cone.of_held:
             again = narrowed and depth and value not in narrowed and value not in self.cone.held
-            if again and (maker := self.wiring.makers[value]).name in POINTWISE:
+            if again and is_pointwise(maker := self.wiring.makers[value]):
                 return self.result(maker, narrowed, depth - 1)
             return narrowed.get(value) or self.facts[value]
         fact = self.fact_of(value)
@@ -85,14 +85,14 @@ class _Prover:
             limits = jnp.finfo(value.dtype)
             low = max(low, float(limits.tiny if low > 0 else limits.min))
             expected = Range(low, min(high, float(limits.max)))
-            return Fact(expected, conditions=(Condition(value, expected),))
+            return Untouched(expected, conditions=(Condition(value, expected),))
         if fact.conditions and node.outputs[0] in self.cone.of_held:
             # It is tested where it meets the table, however it came about.
             is_testable = not fact.range.nan
-            return Fact(fact.range, conditions=(Condition(value, fact.range),)) if is_testable else Fact(ANY)
+            return Untouched(fact.range, conditions=(Condition(value, fact.range),)) if is_testable else Untouched(ANY)
         return fact
 
-    def result(self, node: Node, narrowed: Mapping[Value, Fact], depth: int) -> Fact:
+    def result(self, node: Node, narrowed: Mapping[Value, Untouched], depth: int) -> Untouched:
         operands = [self.operand(node, position, narrowed, depth) for position in range(len(node.inputs))]
         used = operands
         if node.name == "select_n":
@@ -101,10 +101,10 @@ class _Prover:
             used = [operands[0], *(operands[1 + i] for i in branches(operands[0].range, len(operands) - 1))]
         found, same = result_range(node, [each.range for each in operands]), _same(node, used)
         if same is None and found == range_of(node.outputs[0]):
-            return Fact(found)
-        return Fact(found, same, tuple(dict.fromkeys(condition for each in used for condition in each.conditions)))
+            return Untouched(found)
+        return Untouched(found, same, tuple(dict.fromkeys(condition for each in used for condition in each.conditions)))
 
-    def where_true(self, picker: Value) -> dict[Value, Fact]:
+    def where_true(self, picker: Value) -> dict[Value, Untouched]:
         """What `x > 0` says about `x`, as in Optax's Adagrad."""
         node = self.wiring.makers.get(picker)
         if node is None or node.name != "gt" or node.inputs[0] not in self.cone.of_held:
@@ -132,21 +132,21 @@ class _Prover:
         if node is None or not depth:
             return False
         is_mean = node.name == "div" and self.constant_range(node.inputs[1], depth).low > 0
-        if is_mean or node.name in COPIES or node.name == "reduce_sum":
+        if is_mean or keeps_numbers(node) or node.traits.reduces == "sum":
             return self.is_square(node.inputs[0], depth - 1)
         if node.name == "mul":
             return node.inputs[0] is node.inputs[1]
         return node.name == "square" or (node.name == "integer_pow" and node.params["y"] == 2)
 
 
-def _same(node: Node, operands: Sequence[Fact]) -> Value | None:
+def _same(node: Node, operands: Sequence[Untouched]) -> Value | None:
     """The held array that a result equals. A select has only the branches that it may take among its `operands`."""
-    options: Sequence[Fact] = ()
+    options: Sequence[Untouched] = ()
     if node.name == "select_n":
         options = operands[1:]
-    elif node.name in COPIES:
+    elif keeps_numbers(node):
         options = operands
-    elif node.name in ("add", "add_any", "sub", "mul", "div"):
+    elif node.traits.adds or node.name in ("mul", "div"):
         neutral, (left, right) = int(node.name in ("mul", "div")), operands
         commutes = node.name not in ("sub", "div")
         options = [left] if right.range.is_only(neutral) else [right] * (commutes and left.range.is_only(neutral))

@@ -1,31 +1,19 @@
-"""Update only the touched rows of a table, wherever it can be proved that the others would stay as they are."""
+"""Update a table by rows, or say why it cannot be."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 
-from meshloom._compiler.embeddings.blanks import broadcast_once
-from meshloom._compiler.embeddings.branches import without_branches
+from meshloom._compiler.embeddings import flow as flows
 from meshloom._compiler.embeddings.compact import Compact
-from meshloom._compiler.embeddings.flow import (
-    POINTWISE,
-    REARRANGING,
-    RESHAPING,
-    Cone,
-    Flow,
-    Wiring,
-    ends_of,
-    find_cone,
-    find_flows,
-    sums_rows,
-)
-from meshloom._compiler.embeddings.lookups import look_up_first
+from meshloom._compiler.embeddings.flow import Cone, Flow, Wiring, ends_of, find_cone, is_pointwise, reshapes, sums_rows
 from meshloom._compiler.embeddings.notes import Outcome, may_train_a_table, table_notes
-from meshloom._compiler.embeddings.proof import Fact, prove
+from meshloom._compiler.embeddings.proof import Untouched, prove
+from meshloom._compiler.module import Module
+from meshloom._compiler.prepare.selects import as_selects
 from meshloom._compiler.schedule.ordering import in_order
+from meshloom._graph.binding import with_params
 from meshloom._graph.graph import Graph, Node, Value, prune
 from meshloom._graph.lines import source_line
-from meshloom._graph.placement import Placement
 
 _REMEDY = (
     "If rows with no gradient may keep their weights and slots, wrap the optimizer in ml.sparse, with any weight "
@@ -40,24 +28,23 @@ class _Rewrite:
     new: dict[Value, Value]
     """By leaf, the result that leaves its untouched rows alone."""
     reductions: list[Node]
-    facts: dict[Value, Fact]
+    facts: dict[Value, Untouched]
 
 
-def update_rows(
-    graph: Graph, placements: Mapping[Value, Placement], names: Mapping[Value, str], platform: str
-) -> list[str]:
-    """`names` has the paths of the inputs. Returns a note on each large table of which the step touches few rows."""
-    look_up_first(graph)
+def update_rows(module: Module) -> None:
+    """Compute a table's gradient on the touched rows, and write only those if the others provably stay as they are."""
+    graph = module.graph
     if not may_train_a_table(graph):
-        return []
-    broadcast_once(graph)
-    trial = without_branches(graph)
+        return
+    names = {value: port.leaf for value, port in zip(graph.inputs, module.inputs, strict=True) if port.leaf}
+    _broadcast_once(graph)
+    trial = _without_branches(graph)
     wiring = Wiring(trial)
-    examined = [(flow, _examine(flow, wiring)) for flow in find_flows(wiring)]
+    examined = [(flow, _examine(flow, wiring)) for flow in flows.find_flows(wiring)]
     rewrites = [found for _, found in examined if isinstance(found, _Rewrite)]
     outcomes = [Outcome(flow, x) if isinstance(x, str) else Outcome(flow, written=x.new) for flow, x in examined]
     notes = table_notes(outcomes, wiring, names)
-    if nodes := [node for rewrite in rewrites for node in _rewritten(rewrite, wiring, placements, platform)]:
+    if nodes := [node for rewrite in rewrites for node in _rewritten(rewrite, wiring, module)]:
         made = {value for node in nodes for value in node.outputs}
         nodes = [node for node in trial.nodes if made.isdisjoint(node.outputs)] + nodes
         if len(ordered := in_order(nodes)) == len(nodes):
@@ -66,7 +53,31 @@ def update_rows(
             reason = "the gradient of a look-up depends on a result over all the rows."
             notes = table_notes([Outcome(x.flow, x.obstacle or reason) for x in outcomes], wiring, names)
         prune(graph)
-    return notes
+    module.notes += notes
+
+
+def _broadcast_once(graph: Graph) -> None:
+    """Make the zeros that a table's gradient starts from in one step, which `vmap` does in two."""
+    scalars: dict[Value, Value] = {}
+    for node in (node for node in graph.walk() if node.traits.repeats):
+        if not (source := scalars.get(node.inputs[0], node.inputs[0])).shape:
+            scalars[node.outputs[0]] = source
+            if node.inputs[0].size >= flows.LARGE_TABLE:
+                direct = with_params(node, broadcast_dimensions=())
+                node.inputs, node.params, node.run = [source], direct.params, direct.run
+
+
+def _without_branches(graph: Graph) -> Graph:
+    """A copy with selects, which can be followed row by row, for a branch such as `optax.apply_if_finite` has."""
+
+    def is_cheap(node: Node) -> bool:
+        inner = (each for body in node.bodies for each in body.nodes)
+        return not node.has_effects and all(is_pointwise(x) or reshapes(x) or x.traits.reduces for x in inner)
+
+    branches = [node for node in graph.nodes if node.name == "cond" and is_cheap(node)]
+    gradients = {value for flow in flows.find_flows(Wiring(graph)) for value in flow.values} if branches else set()
+    opened = {node: as_selects(node) for node in branches if not gradients.isdisjoint(node.reads())}
+    return Graph(graph.inputs, [new for node in graph.nodes for new in opened.get(node, (node,))], graph.outputs)
 
 
 def _examine(flow: Flow, wiring: Wiring) -> _Rewrite | str:
@@ -109,18 +120,19 @@ def _obstacle(flow: Flow, cone: Cone, wiring: Wiring) -> Node | None:
     shapes = set()
     for node in (node for node in cone.nodes if not cone.of_held.isdisjoint(node.outputs)):
         shapes |= {flow.rest(value) for value in (*node.inputs, *node.outputs) if math.prod(flow.rest(value)) > 1}
-        repeats = node.name in RESHAPING and math.prod(flow.rest(node.inputs[0])) == 1
-        if wiring.scopes[node] or len(shapes) > 1 or not (repeats or node.name in POINTWISE):
+        repeats = reshapes(node) and math.prod(flow.rest(node.inputs[0])) == 1
+        if wiring.scopes[node] or len(shapes) > 1 or not (repeats or is_pointwise(node)):
             return node
     return None
 
 
-def _rewritten(rewrite: _Rewrite, wiring: Wiring, placements: Mapping[Value, Placement], platform: str) -> list[Node]:
+def _rewritten(rewrite: _Rewrite, wiring: Wiring, module: Module) -> list[Node]:
     flow, new = rewrite.flow, rewrite.new
     cone = find_cone(flow, [*new.values(), *(node.inputs[0] for node in rewrite.reductions)], wiring)
     shape = flow.seeds[0].outputs[0].shape
-    columns = next((placements[old].dims[len(flow.lead) :] for old in new if old.shape == shape), ())
-    compact = Compact(flow, cone, wiring, columns, platform)
+    tables = (module.inputs[wiring.graph.inputs.index(old)].format for old in new if old.shape == shape)
+    columns = next((module.axes.placement(format).dims[len(flow.lead) :] for format in tables), ())
+    compact = Compact(flow, cone, wiring, columns, module.backend.search_method)
     for node in rewrite.reductions:
         compact.reduce(node)
     if new:
@@ -130,5 +142,5 @@ def _rewritten(rewrite: _Rewrite, wiring: Wiring, placements: Mapping[Value, Pla
 
 
 def _needs_all(node: Node) -> str:
-    remedy = f" {_LOOK_UP_FIRST}" * (node.name in REARRANGING)
+    remedy = f" {_LOOK_UP_FIRST}" * (node.traits.only_moves and not node.traits.jumps)
     return f"{node.name} at {source_line(node.source)} needs them all.{remedy}"

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from meshloom._compiler.embeddings.flow import RESHAPING
+from meshloom._compiler.embeddings.flow import reshapes
 from meshloom._compiler.embeddings.ids import coordinates, take_rows
 from meshloom._graph.factors import Dim, Factor, Factors, Tiles, parallel, whole
 from meshloom._graph.graph import Graph, Node, Shape, Value
+from meshloom._graph.traits import declare
 
+WRITE_ROWS = "write_rows"
 Arrays = Sequence[jax.Array]
 
 
@@ -97,7 +99,7 @@ class RowWrite:
         local = {value.shape[len(self.lead) :]: jnp.shape(array)[1:] for value, array in known.items()}
         for node in self.body.nodes:
             arrays, (result,) = [known[value] for value in node.inputs], node.outputs
-            if node.name in RESHAPING:
+            if reshapes(node):
                 rest = result.shape[len(self.lead) :]
                 column = arrays[0].reshape(-1, *[1] * len(rest))
                 known[result] = jnp.broadcast_to(column, (len(column), *local.get(rest, rest)))
@@ -113,6 +115,15 @@ class RowWrite:
                 at = lax.broadcasted_iota(np.int32, new.shape, dim) + first_columns[dim - 1]
                 new = lax.select(at < size, new, old)
         return new
+
+
+def _rows_visited(node: Node) -> float:
+    """A device goes through a row of its tile for every id of the batch, though it keeps only those that it owns."""
+    write = node.params["write"]
+    return node.inputs[len(write.held)].size * (len(write.held) + len(write.written))
+
+
+declare(WRITE_ROWS, jumps=_rows_visited)(lambda node: node.params["write"].factors(node))
 
 
 def _put_rows(lead: Shape, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:

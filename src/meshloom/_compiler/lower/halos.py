@@ -11,7 +11,8 @@ from jax import lax
 
 from meshloom._compiler.place.reshard import Move
 from meshloom._graph.factors import Window
-from meshloom._graph.graph import Shape
+from meshloom._graph.graph import Shape, Value
+from meshloom._graph.placement import Placement
 from meshloom._graph.rules.indexing import or_nothing
 
 # Beyond this many rounds of messages, one collective is quicker.
@@ -28,16 +29,16 @@ class _Message(NamedTuple):
     stop: int
 
 
-def window_moves(
-    tile: Shape, dim: int, size: int, axes: tuple[str, ...], parts: int, window: Window, *, is_split: bool
-) -> list[Move]:
-    """From `tile`, whose dimension `dim` is one of `parts` pieces of `size` elements or else all of them."""
+def window_moves(value: Value, dim: int, size: int, axes: tuple[str, ...], parts: int, window: Window) -> list[Move]:
+    """From a tile whose dimension `dim` is one of `parts` pieces of `size` elements, or else all of them."""
+    tile, where = value.shape, value.placement or Placement.whole(value.shape)
+    split, whole = where.with_dim(dim, axes), where.with_dim(dim, ())
 
     def resized(length: int) -> Shape:
         return (*tile[:dim], length, *tile[dim + 1 :])
 
-    move = Move("exchange", axes, parts, tile, resized(window.length), dim, window=window, size=size)
-    if not is_split:
+    move = Move("exchange", axes, parts, tile, resized(window.length), dim, window=window, size=size, placement=split)
+    if not where.dims[dim]:
         return [replace(move, kind="window")]
     if window == (0, tile[dim], tile[dim]):
         return []
@@ -46,10 +47,11 @@ def window_moves(
     if len(rounds) - 1 <= _MOST_ROUNDS:
         return [move]
     if size <= parts * window.length:
-        gather = Move("all_gather", axes, parts, tile, resized(size), dim)
+        gather = Move("all_gather", axes, parts, tile, resized(size), dim, placement=whole)
         return [gather, replace(move, kind="window", before=gather.after)]
-    offer = replace(move, kind="offer", after=resized(parts * window.length))
-    return [offer, Move("reduce_scatter", axes, parts, offer.after, move.after, dim)]
+    offered = whole._replace(partial=where.partial.union(axes))
+    offer = replace(move, kind="offer", after=resized(parts * window.length), placement=offered)
+    return [offer, Move("reduce_scatter", axes, parts, offer.after, move.after, dim, placement=split)]
 
 
 def local_window(move: Move, array: Any, index: Any) -> Any:

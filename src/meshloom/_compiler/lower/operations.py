@@ -1,36 +1,42 @@
 """What the nodes of a device's program run, other than moves."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 
-from meshloom._compiler.lower.collectives import Links, pass_round
-from meshloom._graph.factors import Factor, Factors, Tiles
+from meshloom._compiler.lower.collectives import Group
+from meshloom._compiler.place.partition import Split
+from meshloom._graph.factors import Factor, Tiles
 from meshloom._graph.graph import Node, Value
-from meshloom._graph.placement import Choice, named, parts
+from meshloom._graph.placement import named
+from meshloom._graph.traits import declare
 from meshloom._layout.formats import zeros
 
+declare("zeros", cheap=True)(None)
 
-@dataclass(frozen=True)
+
+@dataclass(eq=False)
 class OnTiles:
-    """An operation that is split."""
+    """An operation of the step, as a device runs it."""
 
-    tiles: Tiles
-    ring: tuple[str, ...]
-    """The axes round which it sends its operands."""
+    node: Node
+    split: Split
+    group: Callable[[tuple[str, ...]], Group]
+    wide: bool
 
-    @classmethod
-    def of(cls, node: Node, factors: Factors, choice: Choice, links: Links, *, wide: bool) -> "OnTiles":
+    @cached_property
+    def tiles(self) -> Tiles:
+        def index(factor: Factor) -> Any:
+            return lax.axis_index(named(choice[factor]))
+
         def send(factor: Factor, distance: int, array: Any) -> Any:
-            return pass_round(named(choice[factor]), links, distance, array)
+            return group(named(choice[factor])).pass_round(distance, array)
 
-        counts = {factor: parts(axes, links.sizes) for factor, axes in choice.items()}
-        ring = [axis for factor, axes in choice.items() if factor.circulates for axis in named(axes)]
-        return cls(Tiles(node, factors, counts, partial(_index, choice), wide, send), tuple(ring))
+        choice, group = self.split.choice, self.group
+        return Tiles(self.node, self.split.factors, self.split.parts, index, self.wide, send)
 
     def __call__(self, *operands: Any) -> Sequence[Any]:
         return self.tiles.compute(*operands)
@@ -52,13 +58,16 @@ class OnFirstDevice:
         )
 
 
-def cast(dtype: Any, array: Any) -> list[Any]:
-    return [jnp.asarray(array).astype(dtype)]
+def sends_along(node: Node) -> tuple[str, ...]:
+    """The axes of the compiler's own collective, or of the ring round which an operation sends its operands."""
+    if node.moves:
+        return node.moves[0].axes if node.traits.collective else ()
+    return node.run.split.ring if isinstance(node.run, OnTiles) else ()
 
 
-def make_zeros(shape: tuple[int, ...], dtype: Any) -> list[Any]:
+def zeros_node(result: Value) -> Node:
+    return Node("zeros", [], [result], partial(_zeros, result.shape, result.dtype))
+
+
+def _zeros(shape: tuple[int, ...], dtype: Any) -> list[Any]:
     return [zeros(shape, dtype)]
-
-
-def _index(choice: Mapping[Factor, Any], factor: Factor) -> Any:
-    return lax.axis_index(named(choice[factor]))

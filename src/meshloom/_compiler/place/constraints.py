@@ -1,79 +1,82 @@
-"""Carry the layouts of results and constraints backwards, so that a sum is reduced straight to where it is going."""
+"""Carry the layouts of results and of `shard` backwards, so that a sum is reduced straight to where it is going."""
 
-from meshloom._compiler.place.partition import Wish
+from functools import lru_cache
+
+from meshloom._compiler.place.partition import Constraint, Partition
 from meshloom._graph.factors import Factors, Kind
 from meshloom._graph.graph import Graph, Node, Value
-from meshloom._graph.placement import Choice, Sizes, allowed, merge, spread, without
-from meshloom._graph.rules.pointwise import ELEMENTWISE
-from meshloom._graph.rules.products import PRODUCTS
+from meshloom._graph.placement import Axes, Choice, allowed, merge, spread, without
 
-VIEWS = (ELEMENTWISE - {"device_put", "threefry2x32"}) | {"broadcast_in_dim", "reshape", "squeeze", "transpose"}
-"""Operations whose result is its operands, element by element."""
+Dims = tuple[Axes, ...]
+
+# A weight, its slots and its averages.
+_MOST_LEAVES = 8
 
 
-def carry_wishes(graph: Graph, factors: dict[Node, Factors], sizes: Sizes, wishes: dict[Value, Wish]) -> None:
+def carry_constraints(graph: Graph, found: Partition) -> None:
+    constraints, sizes = found.constraints, tuple(found.sizes.items())
     # What is broadcast later, as the statistics of a batch norm are, is needed whole even if it is stored too.
     repeated: set[Value] = set()
 
-    def offer(value: Value, wish: Wish | None) -> None:
-        if wish is None or not value.shape or not (any(wish.dims) or wish.leaf):
+    def offer(value: Value, new: Constraint | None) -> None:
+        if new is None or not value.shape or not (any(new.dims) or new.leaves):
             return
-        known = wishes.setdefault(value, wish)
-        # A gradient flows into a weight and its slots, and is best known by the weight's shorter path.
-        is_shorter = known.dims == wish.dims and known.leaf and wish.leaf and len(wish.leaf) < len(known.leaf)
-        if is_shorter or (any(wish.dims) and not any(known.dims)):
-            wishes[value] = wish
+        known = constraints.setdefault(value, new)
+        if any(new.dims) and not any(known.dims):
+            constraints[value] = new
+        elif known.dims == new.dims and known.leaves and new.leaves and known.leaves != new.leaves:
+            constraints[value] = Constraint(new.dims, tuple(dict.fromkeys(known.leaves + new.leaves))[:_MOST_LEAVES])
 
     for node in reversed(graph.nodes):
         if not node.bodies:
             for value in repeated.intersection(node.outputs):
-                wishes.pop(value, None)
-            if node.name in VIEWS:
+                constraints.pop(value, None)
+            if node.traits.is_view:
                 (result,) = node.outputs
                 repeated.update(value for value in node.inputs if result in repeated or value.size < result.size)
-            for value, wish in _through(node, factors[node], sizes, wishes):
-                offer(value, wish)
+            known = [constraints.get(value) for value in node.outputs]
+            # Not into a product, whose operands are another kind of value than its result.
+            if (any(known) or node.name == "sharding_constraint") and not node.traits.product:
+                leaves = next((each.leaves for each in known if each), None)
+                for position, dims in _through(found.factors[node], node.manual, sizes, *(x and x.dims for x in known)):
+                    offer(node.inputs[position], Constraint(dims, leaves))
             continue
         for _, _, end, last in node.carried():
-            offer(end, _inside(node, wishes.get(last)))
+            offer(end, _inside(node, constraints.get(last)))
         for stack, piece in node.stacked():
-            offer(piece, (known := _inside(node, wishes.get(stack))) and known._replace(dims=known.dims[1:]))
+            offer(piece, (outer := _inside(node, constraints.get(stack))) and outer._replace(dims=outer.dims[1:]))
         for result, options in node.chosen():
             for option in options:
-                offer(option, wishes.get(result))
+                offer(option, constraints.get(result))
         for body in node.bodies:
-            carry_wishes(body, factors, sizes, wishes)
+            carry_constraints(body, found)
         for first, top, _, _ in node.carried():
-            offer(first, wishes.get(top))
+            offer(first, constraints.get(top))
         for stack, piece in node.sliced():
-            offer(stack, (known := wishes.get(piece)) and known._replace(dims=(node.stages, *known.dims)))
+            offer(stack, (inner := constraints.get(piece)) and inner._replace(dims=(node.stages, *inner.dims)))
 
 
-def _inside(node: Node, wish: Wish | None) -> Wish | None:
-    return wish and wish._replace(dims=tuple(without(axes, set(node.stages)) for axes in wish.dims))
+def _inside(node: Node, outer: Constraint | None) -> Constraint | None:
+    return outer and outer._replace(dims=tuple(without(axes, set(node.stages)) for axes in outer.dims))
 
 
-def _through(node: Node, factors: Factors, sizes: Sizes, wishes: dict[Value, Wish]) -> list[tuple[Value, Wish]]:
-    """Along parallel factors only, and not into a sum, whose operands are another kind of value than its result."""
-    known = [
-        (wishes[value], dims) for value, dims in zip(node.outputs, factors.results, strict=True) if value in wishes
-    ]
-    if (not known and node.name != "sharding_constraint") or node.name in PRODUCTS:
-        return []
-    choice: Choice = {}
-    for wish, dims in known:
-        for axes, dim in zip(wish.dims, dims, strict=True):
-            choice |= spread(axes, dim, sizes)
+@lru_cache(maxsize=256)
+def _through(
+    factors: Factors, manual: frozenset[str], axes: tuple[tuple[str, int], ...], *results: Dims | None
+) -> list[tuple[int, Dims]]:
+    """For the operands, along parallel factors only, and not into a sum."""
+    choice, sizes, every = Choice(), dict(axes), factors.all()
+    for wanted, dims in zip(results, factors.results, strict=True):
+        for own, dim in zip(wanted or (), dims, strict=False):
+            choice |= spread(own, dim, sizes)
     # Inside a `shard_map` each device has a value of its own, which the same axes cannot split again.
-    choice = {factor: without(axes, node.manual) for factor, axes in choice.items()}
-    every = factors.all()
+    choice = {factor: without(own, manual) for factor, own in choice.items()}
     choice |= {factor: tuple(a for a in factor.fixed if a in sizes) for factor in every if factor.fixed is not None}
-    choice = {factor: axes for factor, axes in choice.items() if factor.kind is Kind.PARALLEL}
+    choice = {factor: own for factor, own in choice.items() if factor.kind is Kind.PARALLEL}
     choice = allowed(choice, (*factors.operands, *factors.results), sizes)
     sums = any(factor.kind is Kind.REDUCED and factor.fixed is None for factor in every)
-    leaf = known[0][0].leaf if known else None
     return [
-        (value, Wish(tuple(merge(choice, dim, sizes) for dim in dims), leaf))
-        for position, (value, dims) in enumerate(zip(node.inputs, factors.operands, strict=True))
+        (position, tuple(merge(choice, dim, sizes) for dim in dims))
+        for position, dims in enumerate(factors.operands)
         if dims and (not sums or position == factors.addend)
     ]

@@ -2,78 +2,54 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 
-from meshloom._compiler.place.partition import Findings, Instance, reduced_axes
+from meshloom._compiler.module import Module
+from meshloom._compiler.place.partition import NONE, ByOperand, Partition, Split
 from meshloom._graph.graph import Graph, Node, Value
-from meshloom._graph.linearity import BILINEAR, LINEAR
 from meshloom._graph.magnitudes import least, most_size
 from meshloom._graph.placement import without
 
-_REARRANGING = frozenset(["copy", "reshape", "sharding_constraint", "squeeze", "transpose"])
-
-# The linear primitives that a partial sum may pass. The others round, or gain nothing.
-_PASSED = _REARRANGING.union(
-    ["add", "add_any", "sub", "neg", "div", "concatenate", "pad", "slice", "rev", "reduce_sum", "broadcast_in_dim"],
-    ["convert_element_type", "dynamic_slice", "dynamic_update_slice", "scatter-add", "select_n"],
-)
 # A product that leaves this share of a sum, as an adapter's gradient does, is part of that sum: any order may overflow.
 _CONTRACTED = 1 / 4
-_JOINING = frozenset(["concatenate", "pad", "dynamic_update_slice", "scatter-add"])
 
 
-@dataclass
-class Partials:
-    """By value, mesh axes."""
-
-    made: dict[Value, frozenset[str]] = field(default_factory=dict)
-    """Those over which it is computed as a partial sum."""
-    travelling: dict[Value, frozenset[str]] = field(default_factory=dict)
-    """Those of them over which it is handed on so. It is reduced over the others where it is made."""
-    carried: dict[Node, dict[int, frozenset[str]]] = field(default_factory=dict)
-    """For a node that computes on partial sums, the axes by operand."""
-    absorbed: dict[Node, dict[int, frozenset[str]]] = field(default_factory=dict)
-
-    def instance(self, node: Node, found: Findings) -> Instance:
-        """The node's split, less the axes that its partial sums need."""
-        if node not in self.carried:
-            return Instance(found.choices[node], absorbed=self.absorbed.get(node, {}))
-        gone = frozenset().union(*self.carried[node].values())
-        choice = {factor: without(axes, gone) for factor, axes in found.choices[node].items()}
-        return Instance(found.allowed(node, choice), self.carried[node])
-
-
-def find_partials(graph: Graph, found: Findings, *, narrow: bool) -> Partials:
-    """With `narrow`, a bfloat16 sum is reduced before it is widened, unless it has others to meet."""
+def carry_sums(module: Module) -> None:
+    """Let each partial sum travel through linear operations, to be reduced together with others."""
+    found = module.found
+    found.partial, found.travelling = {}, {}
     sums: dict[str, set[Node]] = defaultdict(set)
-    for node, choice in found.choices.items():
-        if choice and node.outputs and node.outputs[0].is_float:
-            result = found.result(node, Instance(choice))
-            for axis in reduced_axes(choice) if result.combiner == "sum" else ():
+    for node, split in found.splits.items():
+        if split.reduced and node.outputs[0].is_float and split.results[0].combiner == "sum":
+            for axis in split.reduced:
                 sums[axis].add(node)
-    partials = Partials()
+    carried: dict[Node, dict[int, frozenset[str]]] = defaultdict(dict)
     for axis, nodes in sums.items():
-        search = _settle(graph, found, axis, nodes, narrow)
+        search = _settle(module, axis, nodes)
         for value in search.order:
-            partials.made[value] = partials.made.get(value, frozenset()) | {axis}
+            found.partial[value] = found.partial.get(value, NONE) | {axis}
             if search.travels(value):
-                partials.travelling[value] = partials.travelling.get(value, frozenset()) | {axis}
+                found.travelling[value] = found.travelling.get(value, NONE) | {axis}
         for node, taken in search.linear.items():
             for position in taken if node not in nodes else ():
-                carried = partials.carried.setdefault(node, {})
-                carried[position] = carried.get(position, frozenset()) | {axis}
-    return partials
+                carried[node][position] = carried[node].get(position, NONE) | {axis}
+    found.carrying = {node: carrying(found, node, own) for node, own in carried.items()}
+
+
+def carrying(found: Partition, node: Node, carried: ByOperand) -> Split:
+    gone = NONE.union(*carried.values())
+    choice = {factor: without(axes, gone) for factor, axes in found.splits[node].choice.items()}
+    return found.split(node, choice, carried, checked=True)
 
 
 def linear_group(node: Node, position: int) -> Sequence[int]:
     """The operands in which a node is linear, all together. Of a product's two, it is the one at `position`."""
     if node.outputs[0].dtype != node.inputs[position].dtype and not _widens(node):
         return []
-    if node.name in BILINEAR:
+    if node.traits.bilinear:
         return [position]
-    return range(len(node.inputs))[LINEAR[node.name]] if node.name in _PASSED else []
+    return range(len(node.inputs))[node.traits.linear] if node.traits.linear and not node.traits.stops_sums else []
 
 
 def has_layers(sizes: Sequence[int]) -> bool:
@@ -81,14 +57,18 @@ def has_layers(sizes: Sequence[int]) -> bool:
     return sum(sizes) > 3 * max(sizes, default=0)
 
 
-def _settle(graph: Graph, found: Findings, axis: str, sums: set[Node], narrow: bool) -> "_Search":
+def _settle(module: Module, axis: str, sums: set[Node]) -> "_Search":
     """Begin with every sum travelling as far as it can, and stop each that cannot go on or gains nothing."""
-    split = {value for value in found.placements if axis in found.firm_axes(value)} | found.inside_experts
+    graph, found = module.graph, module.found
+    working = {
+        facts for facts in set(found.facts.values()) if axis in facts.placement.axes and axis not in facts.stored
+    }
+    split = {value for value, facts in found.facts.items() if facts in working} | found.inside_experts
     stopped = {*graph.outputs, *split}
     while True:
-        search = _Search(found, sums, split, stopped)
+        search = _Search(module, sums, split, stopped)
         search.visit(graph)
-        more = search.blocked or search.pointless(narrow)
+        more = search.blocked or search.pointless(module.backend.reduces_before_widening)
         if not more:
             return search
         stopped |= more
@@ -97,8 +77,9 @@ def _settle(graph: Graph, found: Findings, axis: str, sums: set[Node], narrow: b
 class _Search:
     """For one axis. `split` has the values that the axis splits for more than storage."""
 
-    def __init__(self, found: Findings, sums: set[Node], split: set[Value], stopped: set[Value]) -> None:
-        self.found, self.sums, self.split, self.stopped = found, sums, split, stopped
+    def __init__(self, module: Module, sums: set[Node], split: set[Value], stopped: set[Value]) -> None:
+        self.found, self.is_layerwise = module.found, module.is_layerwise
+        self.sums, self.split, self.stopped = sums, split, stopped
         self.linear: dict[Node, Sequence[int]] = {}
         self.makers: dict[Value, Node] = {}
         self.blocked: set[Value] = set()
@@ -119,7 +100,8 @@ class _Search:
 
     def visit(self, graph: Graph) -> None:
         for node in graph.nodes:
-            self.makers.update(dict.fromkeys(node.outputs, node))
+            for value in node.outputs:
+                self.makers[value] = node
             if node.bodies:
                 self.visit_bodies(node)
                 continue
@@ -141,18 +123,22 @@ class _Search:
         if not travelling or not self.split.isdisjoint(node.inputs + node.outputs) or len(node.outputs) != 1:
             return []
         largest = max(travelling, key=lambda i: node.inputs[i].size)
-        operand, (result,) = node.inputs[largest], node.outputs
-        if not result.is_float or not result.size or (result.size > operand.size and node.name not in _JOINING):
+        operand, (result,), traits = node.inputs[largest], node.outputs, node.traits
+        if (
+            not result.is_float
+            or not result.size
+            or (result.size > operand.size and not (traits.joins or traits.writes))
+        ):
             return []
         # One device rounds a sum to float16, where it may overflow, before it does anything else with it.
-        if operand.dtype.itemsize < 4 and operand.dtype != jnp.bfloat16 and node.name not in _REARRANGING:
+        if operand.dtype.itemsize < 4 and operand.dtype != jnp.bfloat16 and not traits.rearranges:
             return []
-        if node.name in ("div", *BILINEAR):
+        if node.name == "div" or traits.bilinear:
             # Any other scale could make the parts of a sum infinite, with different signs, and so the sum NaN.
             scale = node.inputs[1 if node.name == "div" else 1 - largest]
             shrinks = least(scale, self.makers) >= 1 if node.name == "div" else most_size(scale, self.makers) <= 1
-            shrinks |= node.name == "dot_general" and result.size <= _CONTRACTED * operand.size
-            if not shrinks or (node.name == "dot_general" and result.dtype.itemsize < 4):
+            shrinks |= traits.product and result.size <= _CONTRACTED * operand.size
+            if not shrinks or (traits.product and result.dtype.itemsize < 4):
                 return []
         return linear_group(node, largest)
 
@@ -173,12 +159,11 @@ class _Search:
                     self.add(top, last)
                     self.exits[first] = self.exits[end] = None
         sums = [top for _, top, _, _ in node.carried() if self.travels(top) and top.size > 1]
-        if self.found.roles.layerwise and has_layers([top.nbytes for top in sums]):
+        if self.is_layerwise and has_layers([top.nbytes for top in sums]):
             self.block(*sums)
-        if node.name == "while":
-            self.block(*node.bodies[0].outputs)
+        self.block(*node.deciders)
         for result, options in [*((stack, [piece]) for stack, piece in node.stacked()), *node.chosen()]:
-            by_layer = self.found.roles.layerwise and node.name == "scan" and options[0].size > 1
+            by_layer = self.is_layerwise and node.name == "scan" and options[0].size > 1
             if result in self.split or by_layer or not result.size:
                 self.block(*options)
             elif any(map(self.travels, options)):
@@ -215,4 +200,4 @@ def _widens(node: Node) -> bool:
 
 def _costs_nothing(node: Node, narrow: bool) -> bool:
     """These bring a gradient to its weight's shape and precision, in which it is best reduced."""
-    return (_widens(node) and not narrow) or node.name in _REARRANGING or node.name == "reduce_sum"
+    return (_widens(node) and not narrow) or node.traits.rearranges or node.traits.reduces == "sum"

@@ -1,238 +1,230 @@
 """Decide where every value is, in one pass from the inputs on. Where operands disagree, the cheaper one moves."""
 
-from collections import Counter, defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
-from meshloom._compiler.place.choices import Choices, Lineage
-from meshloom._compiler.place.constraints import VIEWS, carry_wishes
+from meshloom._compiler.axes import MeshAxes
+from meshloom._compiler.module import Module
+from meshloom._compiler.place.choices import Choices
+from meshloom._compiler.place.constraints import carry_constraints
 from meshloom._compiler.place.experts import find_interiors
-from meshloom._compiler.place.partition import Findings, Instance, Roles, Wish
+from meshloom._compiler.place.partition import NONE, Constraint, Facts, Partition, Split
 from meshloom._compiler.place.reshard import Reshard
+from meshloom._graph.dimensions import Strand
 from meshloom._graph.factors import Kind
 from meshloom._graph.graph import Graph, Node, Value
 from meshloom._graph.placement import Axes, Choice, Placement, named, parts
-from meshloom._graph.rules import factors_of
-from meshloom._graph.rules.indexing import SCATTERS
-from meshloom._graph.rules.pointwise import BARRIERS
-from meshloom._graph.rules.random import DRAWS
+from meshloom._graph.rules import all_factors
 from meshloom._layout.formats import is_key
 
-_CHEAP = VIEWS | {*DRAWS, "bitcast_convert_type", "concatenate", "empty", "iota", "pad", "rev", "slice"}
-_CHEAP |= {"random_fold_in", "random_seed", "random_unwrap", "random_wrap"}
-_MOST_PASSES = 3
+_MOST_ROUNDS = 3
+
+Decision = tuple[Split, Sequence[Facts], bool]
+"""A node's split, the facts of its results, and whether it is a view."""
 
 
-class Start(NamedTuple):
-    """Where an input is."""
+def place(module: Module) -> None:
+    """Split each operation, and place each value, from the batch, `layouts` and `shard`."""
+    graph, axes = module.graph, module.axes
+    starts = [Facts(axes.placement(port.format), port.stored, of_batch=port.is_batch) for port in module.inputs]
+    constraints = {
+        value: Constraint(dims, (port.leaf,) if port.leaf else ())
+        for value, port in zip(graph.outputs, module.wanted, strict=True)
+        if port and value.size and (any(dims := axes.placement(port.format).dims) or port.leaf)
+    }
+    module.found, module.is_placed = propagate(graph, axes, starts, constraints), True
 
-    placement: Placement
-    stored: frozenset[str] = frozenset()
-    is_batch: bool = False
 
-
-def propagate(graph: Graph, roles: Roles, starts: Mapping[Value, Start], wishes: Mapping[Value, Wish]) -> Findings:
-    factors = {node: factors_of(node) for node in graph.walk() if not node.bodies}
-    found = Findings(roles, factors, dict(wishes), find_interiors(graph, factors))
-    carry_wishes(graph, found.factors, roles.sizes, found.wishes)
+def propagate(graph: Graph, axes: MeshAxes, starts: Sequence[Facts], ends: Mapping[Value, Constraint]) -> Partition:
+    factors = all_factors(graph)
+    found = Partition(graph, axes, factors, dict(ends), find_interiors(graph, factors))
+    carry_constraints(graph, found)
     propagation = _Propagation(graph, found)
-    for value, start in starts.items():
+    for value, start in zip(graph.inputs, starts, strict=True):
         # One element, or none, is on every device.
-        dims = (
-            axes if size > 1 and value.size else ()
-            for axes, size in zip(start.placement.dims, value.shape, strict=True)
-        )
-        propagation.place(value, Placement(tuple(dims)), start.stored, 1)
-        if start.is_batch:
-            propagation.lineage.of_batch.add(value)
+        pairs = zip(start.placement.dims, value.shape, strict=True)
+        where = Placement(tuple(own if size > 1 and value.size else () for own, size in pairs))
+        propagation.record(value, propagation.facts(where, start.stored, start.of_batch), 1)
+    found.batches.update(dict.fromkeys(filter(found.is_active, graph.inputs)))
     propagation.visit(graph, 1)
     return found
 
 
 class _Propagation:
-    def __init__(self, graph: Graph, found: Findings) -> None:
-        self.found, self.sizes, self.lineage = found, found.sizes, Lineage()
-        self.copies: dict[Value, set[Placement]] = defaultdict(set)
-        """Everywhere that a value has been needed so far."""
-        self.gathered: dict[tuple[int, ...], dict[int, tuple[str, ...]]] = {}
-        """By the sorted shape of what has been gathered from the batch, the axes that each size was on."""
+    def __init__(self, graph: Graph, found: Partition) -> None:
+        self.found, self.sizes, self.spread = found, found.sizes, found.axes.spread
+        self.copies: dict[Value, set[Placement]] = {}
+        """Where else a value has been needed so far."""
+        self.gathered: dict[Strand, tuple[str, ...]] = {}
+        """For a dimension that has been gathered from the batch, the axes that it was on."""
+        self.decided: dict[object, Decision] = {}
+        """Most nodes have only one choice, and repeat an earlier node's."""
         self.runs: dict[Value, int] = {}
-        self.uses: Counter[Value] = Counter()
+        self.uses = Counter(value for node in graph.walk() for value in node.inputs)
         self.sliced: Counter[Value] = Counter()
         for node in graph.walk():
-            self.uses.update(node.inputs)
             if node.name == "slice":
                 self.sliced[node.inputs[0]] += node.outputs[0].size
 
-    def place(self, value: Value, placement: Placement, stored: frozenset[str], runs: int) -> None:
-        found = self.found
-        found.placements[value], found.stored[value], self.copies[value] = placement, stored, {placement}
-        self.runs[value] = runs
-        for size, axes in zip(value.shape, placement.dims, strict=True):
-            for axis in named(axes):
-                if axis in found.roles.spread and axis not in stored:
-                    self.lineage.lengths.setdefault(axis, set()).add(size)
+    def facts(self, where: Placement, stored: frozenset[str], of_batch: bool, is_summed: bool = False) -> Facts:
+        return Facts(where, stored, not (self.spread - stored).isdisjoint(where.axes), of_batch, is_summed)
+
+    def record(self, value: Value, facts: Facts, runs: int) -> None:
+        self.found.facts[value], self.runs[value] = facts, runs
+        self.copies.pop(value, None)  # A loop's body is visited again when its carries move.
 
     def visit(self, graph: Graph, runs: int) -> None:
         for node in graph.nodes:
             if node.bodies:
                 self.visit_bodies(node, runs)
+            elif node.traits.barrier:
+                self.visit_barrier(node, runs)
             else:
                 self.visit_operation(node, runs)
 
     def visit_operation(self, node: Node, runs: int) -> None:
-        found, lineage = self.found, self.lineage
-        if node.name in BARRIERS:
-            return self.visit_barrier(node, runs)
-        choices = Choices(node, found, lineage)
-        listed = list(choices)
-        choice = found.choices[node] = min(listed, key=lambda x: self.cost(node, x, runs)) if listed[1:] else listed[0]
-        instance = Instance(choice)
-        for position, value in enumerate(node.inputs):
-            if value.shape and not (needed := found.operand(node, instance, position)).partial:
-                self.note_need(value, needed)
+        found, operands = self.found, list(map(self.found.facts.get, node.inputs))
+        key = found.factors[node], node.manual, len(set(node.inputs)), *operands
+        split, results, is_view = self.decided.get(key) or self.decide(node, runs, key)
+        found.splits[node] = split
+        for value, facts, needed in zip(node.inputs, operands, found.operands(node, split), strict=True):
+            if facts and needed != facts.placement and value.shape and not needed.partial:
+                self.note_need(value, facts, needed)
+        for value, made in zip(node.outputs, results, strict=True):
+            self.record(value, made, runs)
+        (found.views.add if is_view else found.views.discard)(node)
 
-        of_batch, summed = (not kind.isdisjoint(node.inputs) for kind in (lineage.of_batch, lineage.summed))
+    def decide(self, node: Node, runs: int, key: object) -> Decision:
+        found, choices = self.found, Choices(node, self.found)
+        listed, operands = list(choices), list(map(found.of, node.inputs))
+        split = min(listed, key=lambda each: self.cost(node, each, runs)) if listed[1:] else listed[0]
+        of_batch, summed = any(x.of_batch for x in operands), any(x.is_summed for x in operands)
         # A constraint makes a batch of anything but a gradient.
-        firm = choices.firm | {
-            (f, a) for f, axes in choices.fixed.items() for a in axes if choices.active or not summed
-        }
-        stored = (
-            frozenset(a for f, axes in choice.items() for a in named(axes) if (f, a) not in firm) & found.roles.spread
-        )
-        for position, value in enumerate(node.outputs):
-            made = found.result(node, instance, position)
-            self.place(value, *self.settled(choice, value, made, stored), runs)
-            _mark(lineage.of_batch, value, of_batch)
-            _mark(lineage.summed, value, (summed or bool(made.partial)) and not found.is_active(value))
-        self.note_shortcuts(node)
-        return None
+        fixed = {(factor, axis) for factor, axes in choices.fixed.items() for axis in axes}
+        working = choices.working | fixed if choices.active or not summed else choices.working
+        stored = self.spread & {a for f, axes in split.choice.items() for a in named(axes) if (f, a) not in working}
+        results = []
+        for value, made in zip(node.outputs, split.results, strict=True):
+            facts = self.facts(*self.settled(split, value, made, stored), of_batch)
+            is_summed = (summed or not self.spread.isdisjoint(made.partial)) and not facts.is_active
+            results.append(facts._replace(is_summed=is_summed))
+            if facts.is_active and not choices.active:
+                found.batches[value] = None
+        decision = split, *self.shortcuts(node, split, results)
+        if not listed[1:] and not split.reduced and (node.traits.is_view or node.traits.reduces):
+            self.decided[key] = decision
+        return decision
 
     def visit_barrier(self, node: Node, runs: int) -> None:
         """Each operand goes through by itself, so one axis may be on a factor of each."""
-        found = self.found
-        found.choices[node] = {}
+        found, choice = self.found, Choice()
         for old, new, dims in zip(node.inputs, node.outputs, found.factors[node].operands, strict=True):
             self.inherit(new, old, runs)
-            found.choices[node] |= {
-                dim[0]: axes for dim, axes in zip(dims, found.placement(old).dims, strict=True) if axes
-            }
+            choice |= {dim[0]: axes for dim, axes in zip(dims, found.placement(old).dims, strict=True) if axes}
+        found.splits[node] = found.split(node, choice)
 
-    def note_shortcuts(self, node: Node) -> None:
+    def shortcuts(self, node: Node, split: Split, results: list[Facts]) -> tuple[list[Facts], bool]:
         """Find the results that are better made again, where they are needed, than moved."""
-        found, lineage = self.found, self.lineage
-        arrays = {v for v in node.inputs if not found.is_free(v) and v.size > 1}
+        found, traits = self.found, node.traits
+        arrays = {value for value in node.inputs if not found.is_free(value) and value.size > 1}
         whole_keys = all(is_key(value.dtype) and not any(found.placement(value).dims) for value in arrays)
-        is_free = node.name in _CHEAP and whole_keys and all(value.dtype is not None for value in node.outputs)
-        is_drawn = is_free and (node.name in DRAWS or not lineage.drawn.isdisjoint(node.inputs))
-        for value in node.outputs:
-            _mark(found.free, value, is_free)
-            _mark(lineage.drawn, value, is_drawn)
-        is_view = False
+        is_free = (traits.is_view or traits.cheap) and whole_keys and all(x.dtype is not None for x in node.outputs)
+        is_drawn = is_free and (traits.draws or any(found.of(value).is_drawn for value in node.inputs))
+        results, is_view = [facts._replace(is_free=is_free, is_drawn=is_drawn) for facts in results], False
         if len(arrays) == 1 and len(node.outputs) == 1:
             (source,), (result,) = arrays, node.outputs
             if found.is_active(source):
-                is_view = node.name == "broadcast_in_dim"
+                is_view = traits.repeats
             elif node.name == "slice":
                 # Pieces that make up most of a weight are cut from one gathered copy.
-                across = any(factor.kind is not Kind.PARALLEL for factor in found.choices[node])
-                is_view = 2 * self.sliced[source] >= source.size and (
-                    across or found.stored.get(source) != found.stored[result]
-                )
+                across = any(factor.kind is not Kind.PARALLEL for factor in split.choice)
+                is_view = 2 * self.sliced[source] >= source.size
+                is_view &= across or found.of(source).stored != results[0].stored
             else:
-                is_view = (node.name in VIEWS or node.name == "rev") and result.nbytes >= source.nbytes
-            _mark(lineage.matrices, result, node.name == "reshape" and len(source.shape) == 2)
-            if is_view:
-                lineage.weights[result] = min(result.nbytes, lineage.bytes_of(source))
-        _mark(found.views, node, is_view or is_free)
+                is_view = traits.is_view and result.nbytes >= source.nbytes
+            size = min(result.nbytes, found.bytes_of(source)) if is_view else 0
+            results = [results[0]._replace(is_matrix=traits.reshapes and len(source.shape) == 2, view_of=size)]
+        return results, is_view or is_free
 
     def settled(
-        self, choice: Choice, value: Value, made: Placement, stored: frozenset[str]
+        self, split: Split, value: Value, made: Placement, stored: frozenset[str]
     ) -> tuple[Placement, frozenset[str]]:
         """Where a result goes as its partial sums are reduced, and which of its axes are then for storage."""
         if not made.partial or value in self.found.inside_experts:
             return Placement(made.dims), stored
-        roles, wish, dims = self.found.roles, self.found.wishes.get(value), list(made.dims)
-        for factor, axes in choice.items():
-            lands = factor.lands if roles.spread.issuperset(named(axes)) and stored.isdisjoint(named(axes)) else None
+        constraint, dims = self.found.constraints.get(value), list(made.dims)
+        for factor, axes in split.choice.items():
+            lands = factor.lands if self.spread.issuperset(named(axes)) and stored.isdisjoint(named(axes)) else None
             if lands is not None and value.shape[lands] >= parts(dims[lands] + axes, self.sizes):
                 dims[lands] = named(dims[lands] + axes)
         if tuple(dims) != made.dims:
             return Placement(tuple(dims)), stored
-        if wish is not None and wish.leaf is not None and not roles.spread.isdisjoint(made.partial):
-            return self.as_wished(value, made, wish), roles.spread
-        if wish is not None:
-            return _extended(made, wish, roles.spread if wish.leaf else frozenset()), stored
+        if constraint and constraint.leaves is not None and not self.spread.isdisjoint(made.partial):
+            return self.as_stored(value, made, constraint), self.spread
+        if constraint:
+            return _extended(made, constraint, self.spread if constraint.leaves else NONE), stored
         # The gradient of something that was gathered, as keys are for attention, goes back to where that was.
-        origin = self.gathered.get(tuple(sorted(value.shape)), {}) if made.combiner == "sum" else {}
-        for size, axes in origin.items():
-            dim = next((dim for dim, length in enumerate(value.shape) if length == size and not dims[dim]), None)
-            if dim is not None and made.partial.issuperset(axes) and set(Placement(tuple(dims)).axes).isdisjoint(axes):
-                dims[dim] = axes
+        for dim, strand in enumerate(self.found.strands.all_of(value) if self.gathered else ()):
+            origin = self.gathered.get(strand, ()) if made.combiner == "sum" else ()
+            if not dims[dim] and made.partial.difference(Placement(tuple(dims)).axes).issuperset(origin):
+                dims[dim] = origin
         return Placement(tuple(dims)), stored
 
-    def note_need(self, value: Value, needed: Placement) -> None:
-        if needed not in self.copies[value] and self.found.is_active(value):
-            for size, axes in zip(value.shape, self.found.placement(value).dims, strict=True):
-                if axes and set(needed.axes).isdisjoint(axes):
-                    self.gathered.setdefault(tuple(sorted(value.shape)), {})[size] = named(axes)
-        self.copies[value].add(needed)
+    def note_need(self, value: Value, facts: Facts, needed: Placement) -> None:
+        for dim, axes in enumerate(facts.placement.dims if facts.is_active else ()):
+            if axes and set(needed.axes).isdisjoint(axes):
+                self.gathered[self.found.strands.all_of(value)[dim]] = named(axes)
+        self.copies.setdefault(value, set()).add(needed)
 
-    def as_wished(self, value: Value, placement: Placement, wish: Wish) -> Placement:
-        """The wish, with the model axes that it leaves out kept where they are."""
-        taken = self.found.roles.spread.union(Placement(wish.dims).axes)
+    def as_stored(self, value: Value, placement: Placement, constraint: Constraint) -> Placement:
+        """The constraint, with the model axes that it leaves out kept where they are."""
+        taken = self.spread.union(Placement(constraint.dims).axes)
         kept = (tuple(axis for axis in named(axes) if axis not in taken) for axes in placement.dims)
-        pairs = zip(wish.dims, kept, value.shape, strict=True)
-        return Placement(tuple((wished or own) if size > 1 else () for wished, own, size in pairs))
+        pairs = zip(constraint.dims, kept, value.shape, strict=True)
+        return Placement(tuple((wanted or own) if size > 1 else () for wanted, own, size in pairs))
 
-    def cost(self, node: Node, choice: Choice, runs: int) -> float:
+    def cost(self, node: Node, split: Split, runs: int) -> float:
         """Roughly the bytes that a device sends each time the node runs."""
-        found, instance, total = self.found, Instance(choice), 0.0
-        for position, value in enumerate(node.inputs):
+        found, choice, total = self.found, split.choice, 0.0
+        for value, needed in zip(node.inputs, found.operands(node, split), strict=True):
             if not value.shape or not value.size or found.is_free(value):
                 continue
-            needed = found.operand(node, instance, position)
-            sent = min(Reshard(value.shape, copy, needed).sent(self.sizes) for copy in self.copies[value])
+            copies = found.placement(value), *self.copies.get(value, ())
+            sent = min(Reshard(value.shape, copy, needed).sent(self.sizes) for copy in copies)
             # What moves with the batch usually has to come back. What a loop only reads moves once, before it.
             weight = (2 if found.is_active(value) else 1) * self.runs[value] / runs
-            shared = self.uses[value] if node.name in ("slice", "dynamic_slice") else 1
-            total += sent * weight * self.lineage.bytes_of(value) / value.size / shared
-        for position, value in enumerate(node.outputs):
-            made = found.result(node, instance, position)
-            settled, _ = self.settled(choice, value, made, frozenset())
-            stays = value in self.found.inside_experts and any(factor.groups for factor in choice)
+            shared = self.uses[value] if node.traits.takes and not node.traits.jumps else 1
+            total += sent * weight * found.bytes_of(value) / value.size / shared
+        for value, made in zip(node.outputs, split.results, strict=True):
+            settled, _ = self.settled(split, value, made, NONE)
+            stays = value in found.inside_experts and any(factor.groups for factor in choice)
             sent = 0 if stays else Reshard(value.shape, made, settled).sent(self.sizes)
-            lost = made.partial.intersection(found.roles.batch).difference(settled.axes)
+            lost = made.partial.intersection(found.axes.batch).difference(settled.axes)
             picked = any(factor.picks and not factor.groups for factor in choice) and found.is_active(node.inputs[0])
-            if lost and (picked or (node.name in SCATTERS and self.has_rows(value, lost))):
+            if any(picked or (node.traits.scatters and value.shape and found.counts_rows(value, 0, x)) for x in lost):
                 # What follows would be computed on every device.
                 sent *= 8
             if any(factor.kind is Kind.NEIGHBOURING for factor in choice):
                 sent += value.size / parts(tuple(made.axes), self.sizes) / 4
-            if (wish := found.wishes.get(value)) is not None:
-                sent += Reshard(value.shape, settled, Placement(wish.dims)).sent(self.sizes) / 2
+            if constraint := found.constraints.get(value):
+                sent += Reshard(value.shape, settled, Placement(constraint.dims)).sent(self.sizes) / 2
             total += sent * value.dtype.itemsize
         return total
 
-    def has_rows(self, value: Value, axes: frozenset[str]) -> bool:
-        """Whether it has a dimension as long as one that these axes have split in the batch."""
-        return any(size in self.lineage.lengths.get(axis, ()) for axis in axes for size in value.shape[:1])
+    def inherit(self, new: Value, old: Value, runs: int, where: Placement | None = None) -> None:
+        facts = self.found.of(old)
+        self.record(new, self.facts(where or facts.placement, facts.stored, facts.of_batch, facts.is_summed), runs)
 
-    def inherit(self, new: Value, old: Value, runs: int, placement: Placement | None = None) -> None:
-        found = self.found
-        self.place(new, placement or found.placement(old), found.stored.get(old, frozenset()), runs)
-        for kind in (self.lineage.of_batch, self.lineage.summed):
-            _mark(kind, new, old in kind)
-
-    def follow_wish(self, value: Value) -> None:
+    def follow_constraint(self, value: Value) -> None:
         """Let a value that is not split as the batch is take the axes that it will be stored on."""
-        found, wish = self.found, self.found.wishes.get(value)
-        if wish is not None and wish.leaf is not None and not found.is_active(value) and value.size:
-            self.place(value, self.as_wished(value, found.placement(value), wish), found.roles.spread, self.runs[value])
+        facts, constraint = self.found.of(value), self.found.constraints.get(value)
+        if constraint and constraint.leaves is not None and not facts.is_active and value.size:
+            where = self.as_stored(value, facts.placement, constraint)
+            self.record(value, facts._replace(placement=where, stored=self.spread), self.runs[value])
 
     def rank(self, value: Value) -> tuple[int, int]:
         """Of two values that must share a placement, that of the higher rank keeps its own."""
-        return len(self.found.firm_axes(value)), len(self.found.placement(value).axes)
+        return len(self.found.work_axes(value)), len(self.found.placement(value).axes)
 
     def visit_bodies(self, node: Node, runs: int) -> None:
         found, inner = self.found, runs * node.trips
@@ -241,31 +233,30 @@ class _Propagation:
         for first, top, _, _ in node.carried():
             self.inherit(top, first, inner)
             if not any(found.placement(first).dims):
-                self.follow_wish(top)
-        for passes_left in reversed(range(_MOST_PASSES)):
+                self.follow_constraint(top)
+        for rounds_left in reversed(range(_MOST_ROUNDS)):
             for body in node.bodies:
                 self.visit(body, inner)
             behind = [(top, end) for _, top, end, _ in node.carried() if self.rank(end) > self.rank(top)]
-            if not behind or not passes_left:
+            if not behind or not rounds_left:
                 break
             for top, end in behind:
                 self.inherit(top, end, inner)
         for _, top, end, last in node.carried():
-            self.inherit(last, end, runs, found.placement(top))
-            found.stored[last] = found.stored[top]
+            ending = found.of(end)
+            self.record(last, found.of(top)._replace(of_batch=ending.of_batch, is_summed=ending.is_summed), runs)
         for stack, piece in node.stacked():
             self.inherit(stack, piece, runs, Placement((node.stages, *found.placement(piece).dims)))
-            self.follow_wish(stack)
+            self.follow_constraint(stack)
         for result, options in node.chosen():
             self.inherit(result, max(options, key=self.rank), runs)
-            self.follow_wish(result)
+            self.follow_constraint(result)
 
     def piece_of(self, stack: Value) -> Placement:
         """Each replica needs every slice, so its axes move from the first dimension to another, if one fits."""
-        found = self.found
-        first, *dims = found.placement(stack).dims
-        is_active = found.is_active(stack)
-        moving: Axes = tuple(a for a in named(first) if a in found.roles.spread)
+        first, *dims = self.found.placement(stack).dims
+        is_active = self.found.is_active(stack)
+        moving: Axes = tuple(axis for axis in named(first) if axis in self.spread)
         for dim, size in enumerate(stack.shape[1:2] if is_active else stack.shape[1:]):
             count = parts(dims[dim] + moving, self.sizes)
             if moving and (size % count == 0 or (is_active and not dims[dim] and size > 1)):
@@ -274,18 +265,10 @@ class _Propagation:
         return Placement(tuple(dims))
 
 
-def _extended(placement: Placement, wish: Wish, barred: frozenset[str]) -> Placement:
-    """With those axes of the wish that can be added by slicing or by a reduce-scatter."""
+def _extended(placement: Placement, constraint: Constraint, barred: frozenset[str]) -> Placement:
+    """With those axes of the constraint that can be added by slicing or by a reduce-scatter."""
     used, dims = barred.union(placement.axes), []
-    for own, wished in zip(placement.dims, wish.dims, strict=True):
-        fits = wished[: len(own)] == own and used.isdisjoint(named(wished[len(own) :]))
-        dims.append(wished if fits else own)
+    for own, wanted in zip(placement.dims, constraint.dims, strict=True):
+        fits = wanted[: len(own)] == own and used.isdisjoint(named(wanted[len(own) :]))
+        dims.append(wanted if fits else own)
     return Placement(tuple(dims))
-
-
-def _mark(members: set, item: object, is_member: bool) -> None:
-    """A loop's body is visited again when its carries move, so an earlier mark may have to go."""
-    if is_member:
-        members.add(item)
-    else:
-        members.discard(item)

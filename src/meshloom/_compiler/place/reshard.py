@@ -4,21 +4,41 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any, Literal
 
 from meshloom._graph.factors import Factor, Window
 from meshloom._graph.graph import Shape
 from meshloom._graph.placement import Axes, Placement, Sizes, is_contiguous, merge, named, parts, span, spread
+from meshloom._graph.traits import declare
 
-COLLECTIVES = ("all_gather", "reduce_scatter", "all_reduce", "all_to_all", "exchange")
+Role = Literal["weight", "gradient", "activation", "partial sum"]
+
+EFFECTS = {
+    "all_gather": ("split", "whole"),
+    "all_reduce": ("partial", "whole"),
+    "all_to_all": ("split", "split"),
+    "exchange": ("split", "split"),
+    "reduce_scatter": ("partial", "split"),
+    # These send nothing. Three make a partial sum, by putting zeros where other devices have the value.
+    "embed": ("split", "partial"),
+    "offer": ("split", "partial"),
+    "first": ("whole", "partial"),
+    "slice": ("whole", "split"),
+    "window": ("whole", "split"),
+    "realign": ("split", "split"),
+}
+"""For each kind of move, what a tile is along its axes, before and after."""
+for _kind in ("all_gather", "all_reduce", "all_to_all", "exchange", "reduce_scatter"):
+    declare(f"move.{_kind}", collective=_kind)(None)
+declare("move.embed move.first", joins=True)(None)
+declare("move.slice", takes=True, cheap=True)(None)
+declare("move.window", takes=True)(None)
+declare("move.reshape", reshapes=True)(None)
 
 
 @dataclass(frozen=True)
 class Move:
-    """One step from a tile of shape `before` to one of shape `after`.
-
-    Those in `COLLECTIVES` communicate. Of the others, `slice` and `window` take a device's part of a dimension that it
-    has whole; `embed`, `first` and `offer` make a partial sum, by putting zeros where other devices have the value.
-    """
+    """One step from a tile of shape `before` to one of shape `after`."""
 
     kind: str
     axes: tuple[str, ...]
@@ -34,6 +54,16 @@ class Move:
     """With a window, the length of the whole dimension."""
     shift: int = 0
     """For an exchange with no window, how many devices further the whole tile goes. The ends do not join."""
+    placement: Placement | None = None
+    """That of its result. A pipeline's moves keep their operand's."""
+    role: Role | None = None
+    cause: str = ""
+    """A leaf, or a line of the step."""
+    wire: Any = None
+    """The dtype in which it travels."""
+
+    def __str__(self) -> str:
+        return f"{self.role} over {'+'.join(self.axes) or '-'} as {self.wire}, for {self.cause}"
 
     @property
     def sent(self) -> float:
@@ -71,23 +101,19 @@ def _through_factors(reshard: Reshard, dim: int, sizes: Sizes) -> tuple[Move, ..
     shape, old, new = reshard.shape, reshard.old, reshard.new
     axes = next(each for each in (old.dims[dim], new.dims[dim]) if not is_contiguous(each))
     major = span(axes[: next(i for i, axis in enumerate(axes) if isinstance(axis, int)) + 1], sizes)
-    factors = Factor(major), Factor(shape[dim] // major)
-
-    def put(placement: Placement, *axes: Axes) -> Placement:
-        return placement._replace(dims=(*placement.dims[:dim], *axes, *placement.dims[dim + 1 :]))
-
-    views = []
+    factors, views = (Factor(major), Factor(shape[dim] // major)), []
     for placement in (old, new):
         choice = spread(placement.dims[dim], factors, sizes)
         even = not any(factor.size % span(own, sizes) for factor, own in choice.items())
         if not even or merge(choice, factors, sizes) != placement.dims[dim]:
-            return Reshard(shape, old, put(old, ())).moves(sizes) + Reshard(shape, put(old, ()), new).moves(sizes)
-        views.append(put(placement, *(choice.get(factor, ()) for factor in factors)))
+            whole = old.with_dim(dim, ())
+            return Reshard(shape, old, whole).moves(sizes) + Reshard(shape, whole, new).moves(sizes)
+        views.append(placement.with_dim(dim, *(choice.get(factor, ()) for factor in factors)))
     seen = (*shape[:dim], major, shape[dim] // major, *shape[dim + 1 :])
     return (
-        Move("reshape", (), 1, old.tile(shape, sizes), views[0].tile(seen, sizes)),
+        Move("reshape", (), 1, old.tile(shape, sizes), views[0].tile(seen, sizes), placement=views[0]),
         *Reshard(seen, *views).moves(sizes),
-        Move("reshape", (), 1, views[1].tile(seen, sizes), new.tile(shape, sizes)),
+        Move("reshape", (), 1, views[1].tile(seen, sizes), new.tile(shape, sizes), placement=new),
     )
 
 
@@ -151,9 +177,10 @@ class _Route:
         return tuple(axis for axis in self.sizes if axis in axes)
 
     def move(
-        self, kind: str, axes: tuple[str, ...], changes: dict[int, Axes], partial: frozenset[str], **fields: int | str
+        self, kind: str, axes: tuple[str, ...], changes: dict[int, Axes], partial: frozenset[str], **fields: Any
     ) -> Move:
         before = self.at.tile(self.shape, self.sizes)
         dims = tuple(changes.get(dim, each) for dim, each in enumerate(self.at.dims))
         self.at = Placement(dims, partial, self.at.combiner if partial & self.at.partial else "sum")
-        return Move(kind, axes, parts(axes, self.sizes), before, self.at.tile(self.shape, self.sizes), **fields)  # type: ignore[arg-type]
+        after = self.at.tile(self.shape, self.sizes)
+        return Move(kind, axes, parts(axes, self.sizes), before, after, placement=self.at, **fields)

@@ -1,31 +1,42 @@
 """Find the scans that run along a split dimension, and keep the axes on it out of their bodies."""
 
-from meshloom._compiler.place.partition import Findings
+from meshloom._compiler.module import Module
+from meshloom._compiler.place.partition import Partition
+from meshloom._compiler.place.propagation import place
 from meshloom._graph.graph import Graph, Node, Value, outer_reads, substitute
-from meshloom._graph.jaxprs import RUN_ONCE, pass_through
+from meshloom._graph.jaxprs import pass_through
 from meshloom._graph.lines import source_line
 from meshloom._graph.placement import is_contiguous, named
+from meshloom._graph.rules.pointwise import elementwise
+from meshloom._graph.traits import declare
+
+# An identity that no partial sum passes.
+declare("fence", elementwise=True, identity=True)(elementwise)
 
 
-def find_stages(graph: Graph, found: Findings, notes: list[str]) -> bool:
-    """Returns whether any scan was newly given `stages`, after which the graph must be placed again."""
-    nodes: list[Node] = []
-    changed = False
-    for node in graph.nodes:
-        if axes := () if node.stages else _axes_along(node, found):
-            if obstacle := find_obstacle(node.bodies[0], axes) or _layout_on(node.bodies[0], axes):
-                notes.append(
-                    f"The scan at {source_line(node.source)} gathers what {'+'.join(axes)} splits, and is no "
-                    f"pipeline, because of {obstacle}."
-                )
-            else:
-                nodes += _fence(node, axes)
-                changed = True
-        for body in node.bodies:
-            changed |= find_stages(body, found, notes)
-        nodes.append(node)
-    graph.nodes = nodes
-    return changed
+def find_stages(module: Module) -> None:
+    """Give stages to each scan along a split dimension, and place the program again."""
+
+    def visit(graph: Graph) -> bool:
+        nodes, changed = list[Node](), False
+        for node in graph.nodes:
+            if node.bodies and not node.stages and (axes := _axes_along(node, module.found)):
+                if obstacle := find_obstacle(node.bodies[0], axes) or _layout_on(node.bodies[0], axes):
+                    module.notes.append(
+                        f"The scan at {source_line(node.source)} gathers what {'+'.join(axes)} splits, and is no "
+                        f"pipeline, because of {obstacle}."
+                    )
+                else:
+                    nodes += _fence(node, axes)
+                    changed = True
+            for body in node.bodies:
+                changed |= visit(body)
+            nodes.append(node)
+        graph.nodes = nodes
+        return changed
+
+    while visit(module.graph):
+        place(module)
 
 
 def find_obstacle(body: Graph, axes: tuple[str, ...]) -> str | None:
@@ -33,11 +44,11 @@ def find_obstacle(body: Graph, axes: tuple[str, ...]) -> str | None:
     for node in body.nodes:
         if node.stages == axes:
             continue
-        if node.has_effects or node.name in RUN_ONCE:
+        if node.has_effects or node.traits.once:
             return f"the side effect at {source_line(node.source)}"
         if node.name == "while":
             return f"the while loop at {source_line(node.source)}"
-        if node.name == "enter_manual" and not node.manual.isdisjoint(axes):
+        if node.traits.edge and not node.manual.isdisjoint(axes):
             return f"the shard_map at {source_line(node.source)}"
         if obstacle := next(filter(None, (find_obstacle(inner, axes) for inner in node.bodies)), None):
             return obstacle
@@ -51,12 +62,12 @@ def _layout_on(body: Graph, axes: tuple[str, ...]) -> str | None:
     return None
 
 
-def _axes_along(node: Node, found: Findings) -> tuple[str, ...]:
+def _axes_along(node: Node, found: Partition) -> tuple[str, ...]:
     """The model axes on the first dimension of the largest stack, unless they split more in other ways."""
 
     def leading(stack: Value) -> tuple[str, ...]:
         axes = found.placement(stack).dims[0]
-        own = (axis for axis in named(axes) if axis not in found.roles.spread and axis not in node.manual)
+        own = (axis for axis in named(axes) if axis not in found.axes.spread and axis not in node.manual)
         return tuple(own) if is_contiguous(axes) else ()
 
     stacks = [stack for stack, _ in node.sliced() if leading(stack) and not found.is_free(stack)]
@@ -77,6 +88,5 @@ def _fence(node: Node, axes: tuple[str, ...]) -> list[Node]:
     node.inputs += stacks
     for inner in body.walk():
         inner.manual |= set(axes)
-    # `name` is the one identity that no partial sum passes through.
     manual = node.manual.union(axes)
-    return [Node("name", [old], [new], pass_through, manual=manual, source=node.source) for old, new in fenced.items()]
+    return [Node("fence", [old], [new], pass_through, manual=manual, source=node.source) for old, new in fenced.items()]

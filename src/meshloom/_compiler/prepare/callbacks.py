@@ -1,4 +1,4 @@
-"""Hold back the errors of host callbacks until the program has ended.
+"""Errors in host callbacks.
 
 A callback runs for one device. If it raised there, the others would wait in their next collective until XLA
 aborted the process.
@@ -11,23 +11,28 @@ import jax
 import numpy as np
 
 from meshloom import _cluster
+from meshloom._compiler.module import Module
 from meshloom._graph.binding import with_params
-from meshloom._graph.graph import Graph, Value
+from meshloom._graph.graph import Node, Value
+from meshloom._graph.jaxprs import calls_host
 from meshloom._layout.formats import spans_hosts
 
-_CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
+
+def guard_callbacks(module: Module) -> None:
+    """Hold back the errors of host callbacks until the program has ended."""
+    module.calls_host = calls_host(module.graph)
+    # Zeros might keep a `while` loop from ever ending, so the callbacks of a graph that has one are left alone.
+    if module.calls_host and module.holds_errors:
+        module.errors = HeldErrors()
+        if not any(node.name == "while" for node in module.graph.walk()):
+            module.graph.rewrite(module.errors.guarded)
 
 
 class HeldErrors:
-    """From the first error on, the callbacks of `graph` are skipped, and give zeros.
+    """From the first error on, the callbacks are skipped, and give zeros."""
 
-    Zeros might keep a `while` loop from ever ending, so the callbacks of a graph that has one are left alone.
-    """
-
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self) -> None:
         self._error: Exception | None = None
-        if not any(node.name == "while" for node in graph.walk()):
-            self._guard_all(graph)
 
     def release(self, mesh: jax.sharding.Mesh) -> None:
         """Once a call has ended, raise its error, on every process so that all keep the same state."""
@@ -39,12 +44,9 @@ class HeldErrors:
             if text:
                 raise RuntimeError(f"A host callback failed on rank {rank} with {text}.")
 
-    def _guard_all(self, graph: Graph) -> None:
-        for position, node in enumerate(graph.nodes):
-            for body in node.bodies:
-                self._guard_all(body)
-            if node.name in _CALLBACKS:
-                graph.nodes[position] = with_params(node, callback=self._guard(node.params["callback"], node.outputs))
+    def guarded(self, node: Node) -> list[Node] | None:
+        callback = node.params.get("callback") if node.traits.calls_host else None
+        return callback and [with_params(node, callback=self._guard(callback, node.outputs))]
 
     def _guard(self, callback: Callable[..., Any], outputs: Sequence[Value]) -> Callable[..., Any]:
         def guarded(*arguments: Any) -> Any:

@@ -1,17 +1,17 @@
 """Have the backward pass of a scan compute again what the forward pass would keep for it."""
 
-from meshloom._graph.graph import Graph, Node, Value, copied, dependents, outer_reads, substitute
-from meshloom._graph.jaxprs import RUN_ONCE
-from meshloom._graph.kernels import KERNEL
-from meshloom._graph.rules.products import PRODUCTS
-
-LEVELS = (None, "cheap", "most", "all")
-"""Each keeps a layer's input. "cheap" also keeps the results of products, kernels and inner loops, and "most" the
-activations that kernels take and give, such as the queries, keys, values and result of attention."""
+from meshloom._compiler.module import Module
+from meshloom._graph.graph import Graph, Node, Value, copied, dependents, outer_reads, prune, substitute
 
 
-def recompute(graph: Graph, level: str) -> bool:
-    """Returns whether any scan had something to compute again. The graph needs pruning afterwards."""
+def recompute(module: Module) -> None:
+    """If a plan asks, have the backward pass of a scan compute its layers again."""
+    if not _recompute(module.graph, str(module.options.recompute)):
+        module.notes.append("No scan keeps anything for its backward pass that could be computed again.")
+    prune(module.graph)
+
+
+def _recompute(graph: Graph, level: str) -> bool:
     forward: dict[Value, Node] = {}
     changed: set[Node] = set()
     for node in graph.nodes:
@@ -20,7 +20,7 @@ def recompute(graph: Graph, level: str) -> bool:
             if source.params["reverse"] != node.params["reverse"] and _move_work(source, node, level):
                 changed.update((source, node))
         forward.update((stack, node) for stack, _ in node.stacked())
-    inner = [recompute(body, level) for node in graph.nodes if node not in changed for body in node.bodies]
+    inner = [_recompute(body, level) for node in graph.nodes if node not in changed for body in node.bodies]
     return bool(changed) or any(inner)
 
 
@@ -54,14 +54,15 @@ def _move_work(forward: Node, backward: Node, level: str) -> bool:
 
 
 def _kept(scan: Node, level: str) -> set[Value]:
+    """Beside a layer's input: the results of products and loops, or the activations that kernels take and give."""
     (body,) = scan.bodies
     if level == "cheap":
-        return {v for node in body.nodes if node.bodies or node.name in (*PRODUCTS, KERNEL) for v in node.outputs}
+        return {v for node in body.nodes if node.bodies or node.traits.multiplies for v in node.outputs}
     if level == "most":
-        ends = {value for node in body.nodes if node.name == KERNEL for value in (*node.inputs, *node.outputs)}
+        ends = {value for node in body.nodes if node.traits.kernel for value in (*node.inputs, *node.outputs)}
         return ends & dependents(body, body.inputs[: scan.carries])
     return set()
 
 
 def _may_repeat(node: Node) -> bool:
-    return not any(each.has_effects or each.name in RUN_ONCE for each in Graph([], [node], []).walk())
+    return not any(each.has_effects or each.traits.once for each in node.walk())

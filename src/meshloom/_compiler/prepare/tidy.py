@@ -1,11 +1,16 @@
 """Rearrange a graph so that each weight reaches the batch under one name, and is gathered once."""
 
 from collections.abc import Container
-from dataclasses import replace
 from typing import Any
 
-from meshloom._compiler.place.partition import Findings
+from meshloom._compiler.module import Module
 from meshloom._graph.graph import Graph, Node, Value, prune, substitute
+from meshloom._graph.unchanged import find_unchanged
+
+
+def return_unchanged(module: Module) -> None:
+    """Find the leaves that the step leaves as they are, though it may add zero to them."""
+    module.unchanged = find_unchanged(module.graph)
 
 
 def narrows(node: Node) -> bool:
@@ -14,31 +19,32 @@ def narrows(node: Node) -> bool:
     return node.inputs[0].is_float and node.outputs[0].is_float and node.outputs[0].nbytes < node.inputs[0].nbytes
 
 
-def hoist_reshapes(graph: Graph) -> None:
+def hoist_reshapes(module: Module) -> None:
     """Cut a batch into microbatches before the loop that indexes them, so that it is moved only once."""
-    nodes: list[Node] = []
-    for node in graph.nodes:
+
+    def hoisted(node: Node) -> list[Node]:
+        nodes: list[Node] = []
         for body in node.bodies:
-            hoist_reshapes(body)
             local = body.own_values()
             nodes += [inner for inner in body.nodes if inner.name == "reshape" and inner.inputs[0] not in local]
             body.nodes = [inner for inner in body.nodes if inner.name != "reshape" or inner.inputs[0] in local]
-        nodes.append(node)
-    graph.nodes = nodes
+        return [*nodes, node]
+
+    module.graph.rewrite(hoisted)
 
 
-def tidy(graph: Graph, found: Findings) -> bool:
-    """Returns whether anything may have changed."""
-    batch = set(filter(found.is_active, found.placements))
+def tidy(module: Module) -> None:
+    """Cast each weight once, before the loop that uses it, so that it is gathered once and in fewer bytes."""
+    graph = module.graph
     if not any(node.name in ("remat_barrier", "scan") or narrows(node) for node in graph.walk()):
-        return False
+        return
+    batch, module.is_placed = {value for value, facts in module.found.facts.items() if facts.is_active}, False
     _skip_barriers(graph, batch)
-    _hoist_casts(graph, batch, found.roles.layerwise)
+    graph.rewrite(lambda node: _hoist_casts(node, batch, module.is_layerwise))
     aliases: dict[Value, Value] = {}
     _find_repeats(graph, batch, {}, aliases)
     substitute(graph, aliases)
     prune(graph)
-    return True
 
 
 def _skip_barriers(graph: Graph, batch: Container[Value]) -> None:
@@ -53,30 +59,22 @@ def _skip_barriers(graph: Graph, batch: Container[Value]) -> None:
     substitute(graph, aliases)
 
 
-def _hoist_casts(graph: Graph, batch: Container[Value], layerwise: bool) -> None:
-    """Cast a weight before the loop that uses it, so that the gather before the loop moves fewer bytes."""
+def _hoist_casts(node: Node, batch: Container[Value], layerwise: bool) -> list[Node]:
     nodes: list[Node] = []
-    for node in graph.nodes:
-        for body in node.bodies:
-            _hoist_casts(body, batch, layerwise)
-            local = body.own_values()
-            stacks = {} if layerwise else {piece: stack for stack, piece in node.sliced()}
-            staying = []
-            for inner in body.nodes:
-                if not narrows(inner) or inner.inputs[0] in batch:
-                    staying.append(inner)
-                elif inner.inputs[0] not in local:
-                    nodes.append(inner)
-                elif inner.inputs[0] in stacks:
-                    stack = stacks[inner.inputs[0]]
-                    nodes.append(replace(inner, inputs=[stack], outputs=[Value(stack.shape, inner.outputs[0].dtype)]))
-                    node.inputs = [*node.inputs, *nodes[-1].outputs]
-                    body.inputs = [*body.inputs, *inner.outputs]
-                else:
-                    staying.append(inner)
-            body.nodes = staying
-        nodes.append(node)
-    graph.nodes = nodes
+    for body in node.bodies:
+        local, staying = body.own_values(), []
+        stacks = {} if layerwise else {piece: stack for stack, piece in node.sliced()}
+        for inner in body.nodes:
+            is_weight = narrows(inner) and inner.inputs[0] not in batch
+            if is_weight and inner.inputs[0] not in local:
+                nodes.append(inner)
+            elif is_weight and (stack := stacks.get(inner.inputs[0])):
+                nodes.append(inner.on([stack], [Value(stack.shape, inner.outputs[0].dtype)]))
+                node.inputs, body.inputs = [*node.inputs, *nodes[-1].outputs], [*body.inputs, *inner.outputs]
+            else:
+                staying.append(inner)
+        body.nodes = staying
+    return [*nodes, node]
 
 
 def _find_repeats(

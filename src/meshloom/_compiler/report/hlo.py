@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from meshloom._base.text import some_text
@@ -34,7 +33,7 @@ class Instruction(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Planned:
+class Labelled:
     kind: str
     axes: tuple[str, ...]
     causes: tuple[str, ...]
@@ -62,16 +61,6 @@ class Collective:
         if self.kind in ("collective-permute", "collective-broadcast"):
             return self.bytes
         return (2 if self.kind == "all-reduce" else 1) * self.bytes * (self.devices - 1) // self.devices
-
-
-def peak_bytes(compiled: jax.stages.Compiled, platform: str) -> int | None:
-    memory = compiled.memory_analysis()
-    if memory is None:
-        return None
-    if platform == "tpu":
-        return memory.peak_memory_in_bytes
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-    return held - memory.alias_size_in_bytes
 
 
 def instructions(text: str) -> Iterator[Instruction]:
@@ -102,7 +91,7 @@ def instructions(text: str) -> Iterator[Instruction]:
 
 
 def find_collectives(
-    text: str, mesh: Mapping[str, int], plan: Sequence[Planned] = (), *, outer_loops: int = 0
+    text: str, mesh: Mapping[str, int], plan: Sequence[Labelled] = (), *, outer_loops: int = 0
 ) -> list[Collective]:
     """`plan` has those that the compiler wrote. `outer_loops` is how many loops stand for the steps themselves."""
     found: Counter[Collective] = Counter()

@@ -1,9 +1,9 @@
 """Join small collectives that do not depend on each other."""
 
 from collections.abc import Hashable
-from dataclasses import replace
+from functools import partial
 
-from meshloom._compiler.lower.collectives import Transfer
+from meshloom._compiler.module import Module
 from meshloom._compiler.schedule.ordering import dependencies, in_order
 from meshloom._graph.graph import Graph, Node
 
@@ -14,22 +14,30 @@ _BUCKET_BYTES = 2**22
 _JOINABLE = ("all_gather", "reduce_scatter", "all_reduce")
 
 
-def bucket(graph: Graph) -> None:
-    needs = dependencies(graph.nodes)
+def join_collectives(module: Module) -> None:
+    """Have arrays of up to 256 KiB that do not depend on each other share one collective."""
+    for graph in module.graph.graphs():
+        joined: dict[Node, list[Node]] = {}
+        for first, *others in (members for members in _buckets(graph) if members[1:]):
+            moves = tuple(node.moves[0] for node in (first, *others))
+            inputs, outputs = zip(*((*node.inputs, *node.outputs) for node in (first, *others)), strict=True)
+            run = partial(module.group(moves[0].axes).send, moves)
+            joined |= {first: [Node(first.name, [*inputs], [*outputs], run, moves=moves)]} | {x: [] for x in others}
+        if joined:
+            graph.nodes = in_order([new for node in graph.nodes for new in joined.get(node, (node,))])
+
+
+def _buckets(graph: Graph) -> list[list[Node]]:
     depths: dict[Node, int] = {}
     buckets: list[list[Node]] = []
     open_buckets: dict[Hashable, tuple[list[Node], int]] = {}
-    for node in graph.nodes:
-        for body in node.bodies:
-            bucket(body)
+    for node, needs in dependencies(graph.nodes).items():
         # Collectives with equally many others before them cannot depend on each other.
-        joins = isinstance(node.run, Transfer) and node.name in _JOINABLE
-        depths[node] = max((depths[other] for other in needs[node]), default=0) + joins
-        if not isinstance(node.run, Transfer) or not joins or node.outputs[0].nbytes > _SMALL_BYTES:
+        joins = bool(node.moves) and node.moves[0].kind in _JOINABLE
+        depths[node] = max(map(depths.__getitem__, needs), default=0) + joins
+        if not joins or node.outputs[0].nbytes > _SMALL_BYTES or node.inputs[0].nbytes > _SMALL_WHOLE_BYTES:
             continue
-        if node.inputs[0].nbytes > _SMALL_WHOLE_BYTES:
-            continue
-        (move,), (result,) = node.run.moves, node.outputs
+        (move,), (result,) = node.moves, node.outputs
         key = move.kind, move.axes, move.combiner, depths[node], result.dtype
         members, size = open_buckets.pop(key, ([], 0))
         if not members:
@@ -37,14 +45,4 @@ def bucket(graph: Graph) -> None:
         members.append(node)
         if size + result.nbytes < _BUCKET_BYTES:
             open_buckets[key] = members, size + result.nbytes
-    joined = {members[0]: _joined(members) for members in buckets if members[1:]}
-    if joined:
-        gone = {node for members in buckets for node in members[1:]}
-        graph.nodes = in_order([joined.get(node, node) for node in graph.nodes if node not in gone])
-
-
-def _joined(nodes: list[Node]) -> Node:
-    transfers = [node.run for node in nodes if isinstance(node.run, Transfer)]
-    moves, causes = (tuple(each) for each in zip(*((*t.moves, *t.causes) for t in transfers), strict=True))
-    inputs, outputs = [node.inputs[0] for node in nodes], [node.outputs[0] for node in nodes]
-    return Node(nodes[0].name, inputs, outputs, replace(transfers[0], moves=moves, causes=causes))
+    return buckets

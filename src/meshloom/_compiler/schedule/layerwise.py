@@ -1,61 +1,60 @@
 """Gather each weight shortly before it is used, and reduce its gradient at once, for layers that are written out.
 
-A graph does not say where a layer ends, so a device's program is cut into stages that each gather about as many bytes
-as the largest weight has. At the start of a stage, one barrier holds an activation, the shards that the next stage
-needs, and the gradients of the stage before last. XLA can then neither gather earlier, nor reduce later, nor merge a
+A graph does not say where a layer ends, so a device's program is cut into spans that each gather about as many bytes
+as the largest weight has. At the start of a span, one barrier holds an activation, the shards that the next span
+needs, and the gradients of the span before last. XLA can then neither gather earlier, nor reduce later, nor merge a
 second gather with the first.
 """
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection
+from dataclasses import dataclass, field
 
-from meshloom._compiler.lower.lowering import Lowered
-from meshloom._compiler.place.constraints import VIEWS
+from meshloom._compiler.module import Module
 from meshloom._compiler.place.partials import has_layers
-from meshloom._compiler.place.partition import Findings
 from meshloom._compiler.schedule.ordering import Order, reduced_at_once
 from meshloom._graph.graph import Graph, Node, Value, dependents, outer_reads, prune, substitute
 from meshloom._graph.jaxprs import barrier
 
-# A stage has at least these bytes of weights, unless the step would then have fewer stages than this.
-_LEAST_BYTES, _FEW_STAGES = 2**20, 32
-_COPYING = VIEWS | {"all_gather", "concatenate", "enter_manual", "pad", "rev", "sharding_constraint", "slice"}
+# A span has at least these bytes of weights, unless the step would then have fewer spans than this.
+_LEAST_BYTES, _FEW_SPANS = 2**20, 32
 
 
-def gather_by_layer(lowered: Lowered, found: Findings, batch: Iterable[Value]) -> bool:
-    """`batch` has the tiles of the batch's leaves. Returns whether any weight is now gathered a second time."""
-    origins = lowered.origins.items()
+def gather_by_layer(module: Module) -> None:
+    """Gather each weight shortly before its use, and again for the backward pass."""
+    graph = module.graph
+    batch = [tile for tile, port in zip(graph.inputs, module.inputs, strict=True) if port.is_batch]
     weights = _Weights(
-        active={*batch, *(tile for tile, (value, _, _) in origins if found.is_active(value))},
-        partial={tile for tile, (_, placement, _) in origins if placement.partial},
-        first=lowered.gathers,
+        {*batch, *(tile for tile, (value, _) in module.origins.items() if module.found.is_active(value))}
     )
-    _arrange(lowered.graph, weights)
-    prune(lowered.graph)
-    return weights.is_repeated
+    _arrange(graph, weights)
+    prune(graph)
+    in_loops = (inner for node in graph.nodes for body in node.bodies for inner in body.walk())
+    if weights.is_repeated and (caveat := module.backend.caveats.get("barriers")):
+        module.notes.append(caveat)
+    if module.axes.spread and not weights.is_repeated and all(x.traits.collective != "all_gather" for x in in_loops):
+        module.notes.append("'layerwise' gathers each weight only once, since none waits long for its next use.")
 
 
 @dataclass
 class _Weights:
     active: set[Value]
-    partial: set[Value]
-    first: Collection[Node]
-    """The gathers that take a stored value off its shards."""
     sizes: dict[Node, int] = field(default_factory=dict)
     sources: dict[Value, list[Node]] = field(default_factory=dict)
-    """For a gathered weight and its views, those gathers."""
+    """For a gathered weight and its views, the gathers that took it off its shards."""
     makers: dict[Value, Node] = field(default_factory=dict)
     is_repeated: bool = False
 
     def learn(self, graph: Graph) -> None:
         for node in graph.nodes:
-            if node.name not in _COPYING or node.outputs[0] in self.active or node.outputs[0] in self.partial:
+            traits, gathers = node.traits, node.name == "move.all_gather"
+            copies = traits.is_view or traits.identity or traits.edge or (traits.only_moves and traits.cheap)
+            if not (copies or gathers) or node.outputs[0] in self.active or node.outputs[0].placement.partial:
                 continue
-            if sources := self.used_by(node) or [node] * (node in self.first):
+            if sources := self.used_by(node) or [node] * (gathers and node.moves[0].role == "weight"):
                 self.sources[node.outputs[0]], self.makers[node.outputs[0]] = sources, node
-                if node.name == "all_gather":
+                if gathers:
                     self.sizes[sources[0]] = node.outputs[0].nbytes
 
     def used_by(self, node: Node) -> list[Node]:
@@ -63,7 +62,7 @@ class _Weights:
 
 
 @dataclass
-class _Stage:
+class _Span:
     nodes: list[Node] = field(default_factory=list)
     gathers: dict[Node, None] = field(default_factory=dict)
 
@@ -74,15 +73,15 @@ def _arrange(graph: Graph, weights: _Weights) -> None:
         if node.bodies and has_layers([weights.sizes[gather] for gather in weights.used_by(node)]):
             for body in node.bodies:
                 _arrange(body, weights)
-    nodes = reduced_at_once(graph.nodes, weights.partial)
+    nodes = reduced_at_once(graph.nodes)
     users = (node for node in nodes if weights.sources.keys().isdisjoint(node.outputs))
     uses = {node: used for node in users if (used := weights.used_by(node))}
     if uses:
-        _Writer(graph, nodes, weights).write(_stages(nodes, uses, weights), uses)
+        _Writer(graph, nodes, weights).write(_spans(nodes, uses, weights), uses)
 
 
-def _stages(nodes: list[Node], uses: dict[Node, list[Node]], weights: _Weights) -> list[_Stage]:
-    """The first stage has what comes before any use of a weight."""
+def _spans(nodes: list[Node], uses: dict[Node, list[Node]], weights: _Weights) -> list[_Span]:
+    """The first span has what comes before any use of a weight."""
     sizes, passed = weights.sizes, 0
     visits: dict[Node, list[tuple[Node, int]]] = defaultdict(list)
     for node, gathers in uses.items():
@@ -90,7 +89,7 @@ def _stages(nodes: list[Node], uses: dict[Node, list[Node]], weights: _Weights) 
             visits[gather].append((node, passed))
         passed += sum(map(sizes.__getitem__, gathers))
     own = [sizes[gather] for gather in visits]
-    room = max(*own, min(_LEAST_BYTES, sum(own) // _FEW_STAGES))
+    room = max(*own, min(_LEAST_BYTES, sum(own) // _FEW_SPANS))
 
     due: dict[Node, list[Node]] = defaultdict(list)
     for gather, places in visits.items():
@@ -102,16 +101,16 @@ def _stages(nodes: list[Node], uses: dict[Node, list[Node]], weights: _Weights) 
         for node in (places[0][0], *again):
             due[node].append(gather)
 
-    stages, held = [_Stage()], room
+    spans, held = [_Span()], room
     for node in nodes:
         more = sum(map(sizes.__getitem__, due.get(node, ())))
         if more and held + more > room:
-            stages.append(_Stage())
+            spans.append(_Span())
             held = 0
         held += more
-        stages[-1].nodes.append(node)
-        stages[-1].gathers.update(dict.fromkeys(due.get(node, ())))
-    return stages
+        spans[-1].nodes.append(node)
+        spans[-1].gathers.update(dict.fromkeys(due.get(node, ())))
+    return spans
 
 
 class _Writer:
@@ -125,23 +124,25 @@ class _Writer:
         self.gathered: dict[Node, Value] = {}
         self.copies: dict[tuple[Value, ...], Value] = {}
 
-    def write(self, stages: list[_Stage], uses: Collection[Node]) -> None:
-        last_read = {value: i for i, stage in enumerate(stages) for node in stage.nodes for value in node.reads()}
-        last_read |= dict.fromkeys(self.graph.outputs, len(stages))
+    def write(self, spans: list[_Span], uses: Collection[Node]) -> None:
+        last_read = {value: i for i, span in enumerate(spans) for node in span.nodes for value in node.reads()}
+        last_read |= dict.fromkeys(self.graph.outputs, len(spans))
         older: dict[Value, None] = {}
         newer: dict[Value, None] = {}
-        for i, (stage, following) in enumerate(zip(stages, [*stages[1:], _Stage()], strict=True)):
+        for i, (span, following) in enumerate(zip(spans, [*spans[1:], _Span()], strict=True)):
             shards = {gather: gather.inputs[0] for gather in following.gathers if self.can_start(gather)}
-            activations = [value for value in outer_reads(stage.nodes[0]) if value in self.weights.active] if i else []
+            activations = [value for value in outer_reads(span.nodes[0]) if value in self.weights.active] if i else []
             if activations := [value for value in activations if self.order.has(value) and value.nbytes]:
                 gradients = [value for value in older if last_read.get(value, -1) >= i and value.dtype is not None]
                 shards = self.hold([max(activations, key=self.order.position), *gradients], shards)
             ahead = {gather: self.repeat(gather, [shard]) for gather, shard in shards.items()}
             older, newer = newer, {}
-            for node in stage.nodes:
+            for node in span.nodes:
                 self.write_node(node, node in uses)
                 results = dict.fromkeys(value for value in node.outputs if value not in self.weights.active)
-                if node.name in ("reduce_scatter", "all_reduce") or not newer.keys().isdisjoint(node.inputs):
+                if node.traits.collective in ("reduce_scatter", "all_reduce") or not newer.keys().isdisjoint(
+                    node.inputs
+                ):
                     newer |= results
                 elif not older.keys().isdisjoint(node.inputs):
                     older |= results
@@ -164,7 +165,7 @@ class _Writer:
         return dict(zip(shards, outputs[len(values) :], strict=True))
 
     def repeat(self, node: Node, inputs: list[Value]) -> Value:
-        self.order.nodes.append(replace(node, inputs=inputs, outputs=[node.outputs[0].like()]))
+        self.order.nodes.append(node.on(inputs, [node.outputs[0].like()]))
         return self.order.nodes[-1].outputs[0]
 
     def copy_of(self, value: Value) -> Value:

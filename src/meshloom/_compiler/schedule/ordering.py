@@ -1,12 +1,11 @@
 """Put the nodes of a program in another order."""
 
 import heapq
+import itertools
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 
 from meshloom._graph.graph import Node, Value
-from meshloom._graph.kernels import KERNEL
-from meshloom._graph.rules.products import PRODUCTS
 
 
 class Order:
@@ -39,15 +38,15 @@ class Order:
                 self.add(self._makers[pending.pop()])
 
 
-def reduced_at_once(nodes: Sequence[Node], partial: Container[Value]) -> list[Node]:
+def reduced_at_once(nodes: Sequence[Node]) -> list[Node]:
     """Each reduction follows the last product that it needs, though the step may cast that gradient only at its end."""
     ready: dict[Value, int] = {}
     reductions: dict[int, list[Node]] = defaultdict(list)
     for position, node in enumerate(nodes):
-        stays = node.bodies or node.has_effects or node.name in (*PRODUCTS, KERNEL, "remat_barrier")
+        stays = node.bodies or node.has_effects or node.traits.multiplies or node.name == "remat_barrier"
         earliest = position if stays else max((ready.get(value, 0) for value in node.inputs), default=0)
         ready.update(dict.fromkeys(node.outputs, earliest))
-        if node.name in ("reduce_scatter", "all_reduce") and node.inputs[0] in partial:
+        if node.traits.collective in ("reduce_scatter", "all_reduce") and node.moves:
             reductions[earliest].append(node)
     order = Order(nodes)
     for position, node in enumerate(nodes):
@@ -61,7 +60,7 @@ def dependencies(nodes: list[Node]) -> dict[Node, set[Node]]:
     makers: dict[Value, Node] = {value: node for node in nodes for value in node.outputs}
     needs = {node: {makers[value] for value in node.reads() if value in makers} for node in nodes}
     effects = [node for node in nodes if node.has_effects]
-    for earlier, later in zip(effects, effects[1:], strict=False):  # noqa: RUF007
+    for earlier, later in itertools.pairwise(effects):
         needs[later].add(earlier)
     return needs
 

@@ -1,23 +1,21 @@
-"""Add each layer's gradient to its running sum inside the scan that computes it, so that no second stack is held."""
+"""In a loop over microbatches that holds a scan over layers, keep one stack of gradients in place of two."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from jax import lax
 
+from meshloom._compiler.module import Module
 from meshloom._compiler.schedule.ordering import Order
-from meshloom._graph.graph import Graph, Node, Value, dependents, prune
-
-# These run on arrays of any shape. The last is a pipeline's.
-_ELEMENTWISE = frozenset(["add", "add_any", "convert_element_type", "mul", "select_n", "accumulate"])
+from meshloom._graph.graph import Node, Value, dependents, prune
 
 
-def add_in_place(graph: Graph) -> None:
-    """For a device's program, in which a loop over microbatches holds a scan over layers."""
+def add_in_place(module: Module) -> None:
+    """Add each layer's gradient to the microbatches' sum inside the scan that computes it."""
+    graph = module.graph
     loops = [node for node in graph.walk() if node.name == "scan" and not node.has_effects]
     scans = [(loop, node) for loop in loops for node in loop.bodies[0].nodes if node.name == "scan" and node.trips]
     if sum(_fold(loop, scan) for loop, scan in scans):
@@ -32,7 +30,7 @@ def _fold(loop: Node, scan: Node) -> bool:
             users[value].append(node)
     for value in body.outputs:
         users[value].append(None)
-    scalars = {x.outputs[0]: x.inputs[0] for x in body.nodes if x.name == "broadcast_in_dim" and not x.inputs[0].shape}
+    scalars = {x.outputs[0]: x.inputs[0] for x in body.nodes if x.traits.repeats and not x.inputs[0].shape}
     tops, later = {end: top for _, top, end, _ in loop.carried()}, dependents(body, scan.outputs)
     for stack, piece in scan.stacked():
         chain = _chain(stack, users)
@@ -61,7 +59,7 @@ def _chain(value: Value, users: Mapping[Value, Sequence[Node | None]]) -> list[N
         (node,) = users[value]
         if node is None:
             return chain
-        if node.name not in _ELEMENTWISE or node.outputs[0].shape != value.shape:
+        if not node.traits.elementwise or node.outputs[0].shape != value.shape:
             break
         chain.append(node)
         (value,) = node.outputs
@@ -85,7 +83,7 @@ def _move_inside(
     for node in chain:
         (result,) = node.outputs
         names[result] = Value(shape, result.dtype)
-        inner.nodes.append(replace(node, inputs=[names[value] for value in node.inputs], outputs=[names[result]]))
+        inner.nodes.append(node.on([names[value] for value in node.inputs], [names[result]]))
     inner.outputs.insert(count, add("dynamic_update_slice", _put, [total, names[result], number], top.like()))
     inner.inputs = [*inner.inputs[:count], total, *inner.inputs[count:], number]
     numbers = Value((scan.trips,), number.dtype, np.arange(scan.trips, dtype=np.int32))

@@ -1,43 +1,28 @@
-"""The factors of each primitive. A rule is a fact, which the tests check alone; guesses belong to the compiler."""
-
-from collections.abc import Callable
+"""The rule and the traits of each primitive. They are facts, which tests check alone; guesses are the compiler's."""
 
 import jax
 
 from meshloom._graph.factors import Factors, Kind, whole
-from meshloom._graph.graph import Node
-from meshloom._graph.kernels import KERNEL
-from meshloom._graph.rules import along, indexing, manual, pointwise, products, random, shapes, windows
+from meshloom._graph.graph import Graph, Node
+from meshloom._graph.rules import along, indexing, manual, pointwise, products, random, shapes, windows  # noqa: F401
+from meshloom._graph.traits import declare
 from meshloom._layout.formats import is_key
 
-RULES: dict[str, Callable[[Node], Factors]] = {
-    **pointwise.RULES,
-    **shapes.RULES,
-    **along.RULES,
-    **products.RULES,
-    **windows.RULES,
-    **indexing.RULES,
-    **random.RULES,
-    **manual.RULES,
-    KERNEL: lambda node: node.params["kernel"].factors(node),
-}
-
 # These have no dimension worth splitting, or hold their values where a tile cannot be taken.
-WHOLE = frozenset(
-    """
+declare("""
     addupdate after_all axis_index cholesky_update create_token custom_lin dce_sink empty2 empty_ref free_ref
-    freeze get new_ref platform_index ragged_all_to_all rng_bit_generator rng_uniform select_and_scatter swap
-    """.split()  # noqa: SIM905
-)
+    freeze get new_ref platform_index ragged_all_to_all rng_bit_generator select_and_scatter swap
+""")(None)
+declare("rng_uniform", once=True)(None)
+declare("debug_callback debug_print io_callback pure_callback", once=True, calls_host=True, exact=True)(None)
 
 
 def factors_of(node: Node) -> Factors:
     """With no rule, every dimension is whole."""
-    values = [*node.inputs, *node.outputs]
-    rule = RULES.get(node.name)
+    values, rule = [*node.inputs, *node.outputs], node.traits.rule
     extended = [v.dtype for v in values if v.dtype is None or jax.dtypes.issubdtype(v.dtype, jax.dtypes.extended)]
     unusual = any(dtype is None or not is_key(dtype) for dtype in extended) or not all(value.size for value in values)
-    if rule is None or (unusual and node.name not in _FOR_ANY_VALUE):
+    if rule is None or (unusual and not node.traits.barrier and not node.traits.edge):
         return Factors([whole(value.shape) for value in node.inputs], [whole(value.shape) for value in node.outputs])
     factors = rule(node)
     # Keys cannot be summed or masked, and an order of additions that the user has fixed is kept.
@@ -48,4 +33,13 @@ def factors_of(node: Node) -> Factors:
     return factors
 
 
-_FOR_ANY_VALUE = (*pointwise.BARRIERS, "enter_manual", "leave_manual")
+def all_factors(graph: Graph) -> dict[Node, Factors]:
+    """Like nodes share theirs, and with them all that is worked out from those."""
+    found: dict[Node, Factors] = {}
+    known: dict[object, Factors] = {}
+    for node in (node for node in graph.walk() if not node.bodies):
+        key: object = node
+        if node.traits.is_view or node.traits.reduces or node.traits.product:
+            key = node.name, *node.params.items(), *[(x.shape, x.dtype) for x in (*node.inputs, *node.outputs)]
+        found[node] = known.get(key) or known.setdefault(key, factors_of(node))
+    return found

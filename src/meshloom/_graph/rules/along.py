@@ -1,12 +1,14 @@
 """Operations that need some dimensions whole, and treat the others as a batch: sorts, scans and linear algebra."""
 
-from collections.abc import Callable, Container, Sequence
+import math
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any
 
 from meshloom._graph.factors import Factors, Tiles, parallel
 from meshloom._graph.graph import Node
 from meshloom._graph.rules.pointwise import aligned
+from meshloom._graph.traits import ALL, declare
 
 
 def except_on(node: Node, needed: Container[int]) -> Factors:
@@ -21,6 +23,7 @@ def _along(key: str, node: Node) -> Factors:
     return except_on(node, [node.params.get(key, -1) % rank])
 
 
+@declare("fft")
 def _fft(node: Node) -> Factors:
     rank = len(node.inputs[0].shape)
     return except_on(node, range(rank - len(node.params["fft_lengths"]), rank))
@@ -38,16 +41,20 @@ def _matrices(rank: int, node: Node) -> Factors:
     return factors
 
 
-_ON_MATRICES = """
-    cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd
-    symmetric_product triangular_solve tridiagonal
-    """.split()  # noqa: SIM905
+def _comparisons(node: Node) -> float:
+    return node.inputs[0].size * math.log2(max(1, node.inputs[0].shape[node.params["dimension"]]))
 
-RULES: dict[str, Callable[[Node], Factors]] = {
-    **dict.fromkeys(["cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "top_k"], partial(_along, "axis")),
-    **dict.fromkeys(_ON_MATRICES, partial(_matrices, 2)),
-    **dict.fromkeys(["lu_pivots_to_permutation", "tridiagonal_solve"], partial(_matrices, 1)),
-    "approx_top_k": partial(_along, "reduction_dimension"),
-    "fft": _fft,
-    "sort": partial(_along, "dimension"),
-}
+
+declare(
+    """
+    cholesky eig eigh geqp3 geqrf hessenberg householder_product lu ormqr qr schur svd symmetric_product
+    triangular_solve tridiagonal
+    """,
+    factorizes=True,
+)(partial(_matrices, 2))
+declare("lu_pivots_to_permutation tridiagonal_solve")(partial(_matrices, 1))
+declare("cumsum", linear=ALL, stops_sums=True)(partial(_along, "axis"))
+declare("cumlogsumexp cumprod")(partial(_along, "axis"))
+declare("cummax cummin top_k", orders=True, exact=True)(partial(_along, "axis"))
+declare("approx_top_k")(partial(_along, "reduction_dimension"))
+declare("sort", orders=True, exact=True, jumps=_comparisons)(partial(_along, "dimension"))

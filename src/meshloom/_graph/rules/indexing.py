@@ -1,6 +1,7 @@
 """Reads and writes at positions that are known only when the step runs. A tile serves those that fall inside it."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,12 +10,10 @@ from jax import lax
 
 from meshloom._graph.factors import Dim, Factor, Factors, Kind, Tiles, identity, whole
 from meshloom._graph.graph import Node
+from meshloom._graph.traits import FIRST, declare
 
 # What joins the results of tiles that each scatter some of the updates. Overwriting has no such thing.
 _COMBINERS = {"scatter-add": "sum", "scatter-sub": "sum", "scatter-max": "max", "scatter-min": "min"}
-SCATTERS = frozenset([*_COMBINERS, "scatter", "scatter-mul"])
-WRITE_ROWS = "write_rows"
-"""The compiler's own operation for an update of some rows. It brings its rule."""
 
 _DROP, _CLIP = lax.GatherScatterMode.FILL_OR_DROP, lax.GatherScatterMode.CLIP
 
@@ -54,6 +53,7 @@ def _clamped(start: Any, limit: int) -> Any:
     return jnp.clip(signed(start), 0, limit).astype(np.int32)
 
 
+@declare("dynamic_slice", takes=True, linear=FIRST)
 def _dynamic_slice(node: Node) -> Factors:
     old, new = node.inputs[0].shape, node.outputs[0].shape
     factors = [
@@ -74,6 +74,7 @@ def _dynamic_slice(node: Node) -> Factors:
     return Factors(operands, [[() if factor.picks else (factor,) for factor in factors]], on_tiles)
 
 
+@declare("dynamic_update_slice", writes=1, linear=slice(2), exact=True)
 def _dynamic_update_slice(node: Node) -> Factors:
     old, new = node.inputs[0].shape, node.inputs[1].shape
     factors = [Factor(size, positional=size != part) for size, part in zip(old, new, strict=True)]
@@ -100,6 +101,11 @@ def _others(count: int, *taken: Sequence[int]) -> list[int]:
     return [dim for dim in range(count) if not any(dim in group for group in taken)]
 
 
+def _indices(node: Node) -> float:
+    return math.prod(node.inputs[1].shape[:-1])
+
+
+@declare("gather", takes=True, linear=FIRST, stops_sums=True, jumps=_indices)
 def _gather(node: Node) -> Factors:
     (table, indices), numbers, sizes = node.inputs, node.params["dimension_numbers"], node.params["slice_sizes"]
     rows: list[Dim] = [(Factor(size),) for size in indices.shape[:-1]]
@@ -143,6 +149,9 @@ def _gather(node: Node) -> Factors:
     return Factors([source, [*rows, ()]], [result], on_tiles)
 
 
+@declare("scatter-add", writes=2, linear=slice(0, 3, 2), jumps=_indices)
+@declare("scatter", writes=2, exact=True, jumps=_indices)
+@declare("scatter-max scatter-min scatter-mul scatter-sub", writes=2, jumps=_indices)
 def _scatter(node: Node) -> Factors:
     (table, indices, updates), numbers = node.inputs, node.params["dimension_numbers"]
     combiner, indexed = _COMBINERS.get(node.name), numbers.scatter_dims_to_operand_dims
@@ -188,12 +197,3 @@ def _scatter(node: Node) -> Factors:
         return [lax.slice(result, margins, np.subtract(x.shape, margins).tolist()) if any(margins) else result]
 
     return Factors([target, [*rows, ()], given], [target], on_tiles, addend=0 if combiner == "sum" else None)
-
-
-RULES: dict[str, Callable[[Node], Factors]] = {
-    **dict.fromkeys(SCATTERS, _scatter),
-    "dynamic_slice": _dynamic_slice,
-    "dynamic_update_slice": _dynamic_update_slice,
-    "gather": _gather,
-    WRITE_ROWS: lambda node: node.params["write"].factors(node),
-}

@@ -1,14 +1,15 @@
 """The edges of a user's `shard_map`, and its collectives as the other mesh axes see them."""
 
-from collections.abc import Callable
 from functools import partial
 
 from meshloom._graph.factors import Dim, Factor, Factors, Kind
 from meshloom._graph.graph import Node
 from meshloom._graph.rules.along import except_on
 from meshloom._graph.rules.pointwise import elementwise
+from meshloom._graph.traits import ALL, declare
 
 
+@declare("enter_manual leave_manual", edge=True)
 def _edge(node: Node) -> Factors:
     """Outside, a dimension is the user's axes and then the tile that the body sees."""
     entering = node.name == "enter_manual"
@@ -30,11 +31,9 @@ def _exchange(keys: tuple[str, ...], node: Node) -> Factors:
     return except_on(node, needed if node.params["tiled"] else range(min(needed), len(node.inputs[0].shape)))
 
 
-RULES: dict[str, Callable[[Node], Factors]] = {
-    **dict.fromkeys(["enter_manual", "leave_manual"], _edge),
-    **dict.fromkeys(["pmax", "pmin", "ppermute", "psum", "psum_invariant"], elementwise),
-    **dict.fromkeys(["all_gather", "all_gather_invariant"], partial(_exchange, ("all_gather_dimension",))),
-    "all_to_all": partial(_exchange, ("split_axis", "concat_axis")),
-    "reduce_scatter": partial(_exchange, ("scatter_dimension",)),
-}
-USER_COLLECTIVES = RULES.keys() - {"enter_manual", "leave_manual"}
+declare("pmax pmin", collective="all_reduce")(elementwise)
+declare("psum psum_invariant", collective="all_reduce", linear=ALL, stops_sums=True)(elementwise)
+declare("ppermute", collective="exchange")(elementwise)
+declare("all_gather all_gather_invariant", collective="all_gather")(partial(_exchange, ("all_gather_dimension",)))
+declare("all_to_all", collective="all_to_all")(partial(_exchange, ("split_axis", "concat_axis")))
+declare("reduce_scatter", collective="reduce_scatter")(partial(_exchange, ("scatter_dimension",)))

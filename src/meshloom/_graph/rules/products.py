@@ -1,6 +1,7 @@
 """Matrix products, ragged ones, and convolutions."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from jax import lax
 from meshloom._graph.factors import Dim, Factor, Factors, Kind, Tiles, parallel, whole
 from meshloom._graph.graph import Node
 from meshloom._graph.rules.windows import Slide
+from meshloom._graph.traits import declare
 
 
 def _dot_dims(node: Node, numbers: Any, skipped: Sequence[int] = ()) -> tuple[list[Dim], list[Dim], list[Dim]]:
@@ -26,11 +28,25 @@ def _dot_dims(node: Node, numbers: Any, skipped: Sequence[int] = ()) -> tuple[li
     return left, right, result
 
 
+def _dot_flops(node: Node) -> float:
+    terms = math.prod(node.inputs[0].shape[dim] for dim in node.params["dimension_numbers"][0][0])
+    return 2 * node.outputs[0].size * terms
+
+
+@declare("dot_general", product=True, bilinear=True, flops=_dot_flops)
 def _dot(node: Node) -> Factors:
     left, right, result = _dot_dims(node, node.params["dimension_numbers"])
     return Factors([left, right], [result], lambda tiles, x, y: tiles.run(tiles.masked(0, x, 0), tiles.masked(1, y, 0)))
 
 
+def _ragged_flops(node: Node) -> float:
+    """If every row meets every group."""
+    numbers = node.params["ragged_dot_dimension_numbers"]
+    terms = math.prod(node.inputs[0].shape[dim] for dim in numbers.dot_dimension_numbers[0][0])
+    return 2 * node.outputs[0].size * terms * (node.inputs[2].shape[-1] if numbers.rhs_group_dimensions else 1)
+
+
+@declare("ragged_dot_general", product=True, grouped=True, flops=_ragged_flops)
 def _ragged_dot(node: Node) -> Factors:
     """Rows are sorted by group. Each tile works out how many of its rows belong to each of its groups."""
     numbers, sizes = node.params["ragged_dot_dimension_numbers"], node.inputs[2]
@@ -68,6 +84,12 @@ def _ragged_dot(node: Node) -> Factors:
     return Factors([left, right, [()]], [result], on_tiles)
 
 
+def _convolution_flops(node: Node) -> float:
+    kernel = node.inputs[1]
+    return 2 * node.outputs[0].size * (kernel.size // max(1, kernel.shape[node.params["dimension_numbers"][1][0]]))
+
+
+@declare("conv_general_dilated", product=True, flops=_convolution_flops)
 def _convolution(node: Node) -> Factors:
     params, (image, kernel), (output,) = node.params, node.inputs, node.outputs
     at_image, at_kernel, at_output = params["dimension_numbers"]
@@ -125,11 +147,3 @@ def _convolution(node: Node) -> Factors:
         return [convolve(tiles.masked(0, x, 0), tiles.masked(1, w, 0), ())]
 
     return Factors([left, right], [result], on_tiles)
-
-
-RULES: dict[str, Callable[[Node], Factors]] = {
-    "conv_general_dilated": _convolution,
-    "dot_general": _dot,
-    "ragged_dot_general": _ragged_dot,
-}
-PRODUCTS = frozenset(RULES)

@@ -1,7 +1,7 @@
 """Random numbers. With JAX's default keys, each element of a draw is a hash of the key and the element's position."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -14,12 +14,14 @@ from meshloom._graph.binding import setting_of
 from meshloom._graph.factors import Factors, Tiles, parallel
 from meshloom._graph.graph import Node
 from meshloom._graph.rules.pointwise import aligned, elementwise
+from meshloom._graph.traits import declare
 from meshloom._layout.formats import is_key
 
-DRAWS = ("random_bits", "random_split")
 _THREEFRY = "key<fry>"
 
 
+@declare("random_fold_in", cheap=True, draws=True)
+@declare("random_gamma random_poisson")
 def _for_each_key(node: Node) -> Factors:
     """An `rbg` generator, given several keys, makes all its results from the first."""
     key = next(value for value in (*node.inputs, *node.outputs) if is_key(value.dtype))
@@ -28,6 +30,7 @@ def _for_each_key(node: Node) -> Factors:
     return aligned(node, parallel(node.outputs[0].shape if node.name == "random_fold_in" else key.shape))
 
 
+@declare("random_bits random_split", cheap=True, draws=True)
 def _draw(node: Node) -> Factors:
     (key,), shape, streams = node.inputs, tuple(node.params["shape"]), len(node.outputs)
     width = node.params.get("bit_width", 32)
@@ -67,9 +70,5 @@ def _positions(tile: tuple[int, ...], shape: tuple[int, ...], starts: Sequence[A
     return high, low
 
 
-RULES: dict[str, Callable[[Node], Factors]] = {
-    **dict.fromkeys(DRAWS, _draw),
-    **dict.fromkeys(["random_fold_in", "random_gamma", "random_poisson"], _for_each_key),
-    "random_gamma_grad": elementwise,
-    "random_seed": elementwise,
-}
+declare("random_seed", cheap=True)(elementwise)
+declare("random_gamma_grad")(elementwise)

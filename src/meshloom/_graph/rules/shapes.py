@@ -1,7 +1,7 @@
 """Operations that rearrange or repeat elements, or count them."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,32 +9,38 @@ from jax import lax
 
 from meshloom._graph.factors import Dim, Factor, Factors, Kind, Tiles, parallel
 from meshloom._graph.graph import Node
+from meshloom._graph.traits import ALL, declare
 
 
 def _at_tile_shape(tiles: Tiles, *operands: Any) -> Sequence[Any]:
     return tiles.run(*operands, shape=tiles.result_shape())
 
 
+@declare("transpose", reorders=True, linear=ALL)
 def _transpose(node: Node) -> Factors:
     dims = parallel(node.inputs[0].shape)
     return Factors([dims], [[dims[dim] for dim in node.params["permutation"]]])
 
 
+@declare("squeeze", reshapes=True, linear=ALL)
 def _squeeze(node: Node) -> Factors:
     dims = parallel(node.inputs[0].shape)
     return Factors([dims], [[factors for dim, factors in enumerate(dims) if dim not in node.params["dimensions"]]])
 
 
+@declare("broadcast_in_dim", repeats=True, linear=ALL)
 def _broadcast(node: Node) -> Factors:
     dims, sources = parallel(node.outputs[0].shape), node.params["broadcast_dimensions"]
     operand = [dims[dim] if size > 1 else () for dim, size in zip(sources, node.inputs[0].shape, strict=True)]
     return Factors([operand], [dims], _at_tile_shape)
 
 
+@declare("empty", cheap=True)
 def _empty(node: Node) -> Factors:
     return Factors([], [parallel(node.outputs[0].shape)], _at_tile_shape)
 
 
+@declare("iota", cheap=True)
 def _iota(node: Node) -> Factors:
     dims, dim, dtype = parallel(node.outputs[0].shape), node.params["dimension"], node.outputs[0].dtype
     (counted,) = dims[dim]
@@ -48,6 +54,7 @@ def _iota(node: Node) -> Factors:
     return Factors([], [dims], on_tiles)
 
 
+@declare("reshape", reshapes=True, linear=ALL)
 def _reshape(node: Node) -> Factors:
     """Both shapes are cut into common factors. Where they share none, as [3, 4] and [4, 3], the rest is whole."""
     shapes = node.inputs[0].shape, node.outputs[0].shape
@@ -76,13 +83,3 @@ def _reshape(node: Node) -> Factors:
             passed[side] *= ahead(side)
             take(side, Factor(ahead(side), Kind.WHOLE))
     return Factors(dims[:1], dims[1:], lambda tiles, x: tiles.run(x, new_sizes=tiles.result_shape()))
-
-
-RULES: dict[str, Callable[[Node], Factors]] = {
-    "broadcast_in_dim": _broadcast,
-    "empty": _empty,
-    "iota": _iota,
-    "reshape": _reshape,
-    "squeeze": _squeeze,
-    "transpose": _transpose,
-}

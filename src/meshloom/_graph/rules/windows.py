@@ -1,7 +1,7 @@
 """Operations whose results each come from a range of an operand: slices, padding, joining and pooling."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +13,7 @@ from meshloom._graph.factors import Factor, Factors, Kind, Tiles, Window, identi
 from meshloom._graph.graph import Node
 from meshloom._graph.rules.along import except_on
 from meshloom._graph.rules.indexing import pick
+from meshloom._graph.traits import ALL, declare
 
 # Each piece that is joined along a split dimension costs a pass over the result.
 _MOST_PIECES = 8
@@ -45,6 +46,7 @@ class Slide:
         return (length - 1) * self.stride + self.extent
 
 
+@declare("slice", takes=True, linear=ALL, cheap=True)
 def _slice(node: Node) -> Factors:
     old, new, starts = node.inputs[0].shape, node.outputs[0].shape, node.params["start_indices"]
     strides = node.params["strides"] or (1,) * len(old)
@@ -69,6 +71,7 @@ def _slice(node: Node) -> Factors:
     return Factors([[(each,) for each in factors]], [[() if each.picks else (each,) for each in factors]], on_tiles)
 
 
+@declare("pad", joins=True, linear=ALL, cheap=True)
 def _pad(node: Node) -> Factors:
     config = node.params["padding_config"]
     slides = [Slide(low=low, dilation=gap + 1) for low, _, gap in config]
@@ -88,6 +91,7 @@ def _pad(node: Node) -> Factors:
     return Factors([dims, []], [dims], on_tiles)
 
 
+@declare("rev", reorders=True, linear=ALL)
 def _reverse(node: Node) -> Factors:
     dims = parallel(node.inputs[0].shape)
     for dim in node.params["dimensions"]:
@@ -100,6 +104,7 @@ def _from_the_end(size: int, length: int) -> Window:
     return Window(size - length, -length, length)
 
 
+@declare("concatenate", joins=True, linear=ALL, cheap=True)
 def _concatenate(node: Node) -> Factors:
     dim, dims = node.params["dimension"], parallel(node.outputs[0].shape)
     offsets = np.cumsum([0, *(value.shape[dim] for value in node.inputs)]).tolist()
@@ -139,6 +144,8 @@ def _pool_slides(node: Node) -> list[Slide | None]:
     ]
 
 
+@declare("reduce_window_max reduce_window_min", exact=True)
+@declare("reduce_window reduce_window_sum")
 def _pool(node: Node) -> Factors:
     slides, count = _pool_slides(node), len(node.outputs)
     factors = [
@@ -159,10 +166,12 @@ def _pool(node: Node) -> Factors:
     return Factors([dims] * count + [[]] * (len(node.inputs) - count), [dims] * count, on_tiles)
 
 
+@declare("select_and_gather_add")
 def _pool_tangent(node: Node) -> Factors:
     return except_on(node, [dim for dim, slide in enumerate(_pool_slides(node)) if slide])
 
 
+@declare("select_and_scatter_add", exact=True)
 def _pool_gradient(node: Node) -> Factors:
     """A tile takes every window that touches it, and so needs all of the operand that those cover."""
     slides = _pool_slides(node)
@@ -197,14 +206,3 @@ def _pool_gradient(node: Node) -> Factors:
 
     dims = [(each,) for each in factors]
     return Factors([dims, dims], [dims], on_tiles)
-
-
-RULES: dict[str, Callable[[Node], Factors]] = {
-    **dict.fromkeys(["reduce_window", "reduce_window_max", "reduce_window_min", "reduce_window_sum"], _pool),
-    "concatenate": _concatenate,
-    "pad": _pad,
-    "rev": _reverse,
-    "select_and_gather_add": _pool_tangent,
-    "select_and_scatter_add": _pool_gradient,
-    "slice": _slice,
-}

@@ -6,6 +6,7 @@ from typing import Protocol
 
 import jax
 
+from meshloom._compiler.backends import backend_of
 from meshloom._graph.kernels import gpu_capability
 from meshloom._ops.attention import plain
 from meshloom._ops.attention.band import Band
@@ -22,8 +23,7 @@ class Kernels(Protocol):
 
 
 def kernels_for(platform: str, operands: Operands, is_nested: bool = False) -> Kernels:
-    # The TPU's kernel can only ask whether two segments are the same.
-    fused = None if is_nested and platform == "tpu" else fused_for(platform, operands)
+    fused = None if is_nested and not backend_of(platform).nests_segments else fused_for(platform, operands)
     if fused is None or (_is_here(platform) and not is_trusted(fused, variant_of(operands, is_nested))):
         return plain
     return fused.load()
@@ -32,18 +32,19 @@ def kernels_for(platform: str, operands: Operands, is_nested: bool = False) -> K
 def _is_here(platform: str) -> bool:
     """A program for other chips is only compiled."""
     device = jax.local_devices()[0]
-    if platform == "cuda":
-        return device.platform == "gpu" and float(device.compute_capability) == gpu_capability()
-    return device.platform == platform
+    if backend_of(device) is not backend_of(platform):
+        return False
+    return not hasattr(device, "compute_capability") or float(device.compute_capability) == gpu_capability()
 
 
 def fused_for(platform: str, operands: Operands) -> Fused | None:
     """The modules are imported late, since Pallas takes a second to import and its backends come and go."""
-    if platform == "tpu":
+    family = backend_of(platform).attention
+    if family == "splash":
         from meshloom._ops.attention import tpu
 
         return Fused(tpu.__name__) if tpu.takes(operands) else None
-    if platform != "cuda":
+    if family != "flash":
         return None
     capability = gpu_capability()
     if _has_triton():

@@ -7,15 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from meshloom._compiler.backends import backend_of
 from meshloom._ops.attention.band import Band
 from meshloom._ops.attention.operands import Operands
 
 # Several blocks of every kernel. A TPU's takes only multiples of 128, and the others must also handle a part of one.
-_TOKENS = {"tpu": 384}
+_TOKENS = {"splash": 384}
 _OTHER_TOKENS = 300
 # A few roundings to the type's own precision. An accelerator multiplies float32 as TF32 or bfloat16.
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 3e-3, "float32": 2e-5}
-_FLOAT32_TOLERANCES = {"gpu": 3e-3, "tpu": 2e-2}
+_FLOAT32_TOLERANCES = {"flash": 3e-3, "splash": 2e-2}
 _RESULTS = ("the result", "q's gradient", "k's gradient", "v's gradient")
 
 Passes = Callable[[Band, float, Operands, jax.Array], Sequence[jax.Array]]
@@ -35,14 +36,14 @@ class Variant(NamedTuple):
 
 def compare(passes: Passes, variant: Variant, bands: Sequence[Band]) -> float:
     """The largest relative error, on the first local device. More than rounding is an `ArithmeticError`."""
-    platform, random = jax.default_backend(), np.random.default_rng(0)
-    tokens, scale = _TOKENS.get(platform, _OTHER_TOKENS), variant.size**-0.5
+    family, random = backend_of().attention or "", np.random.default_rng(0)
+    tokens, scale = _TOKENS.get(family, _OTHER_TOKENS), variant.size**-0.5
     q, k, v, cotangent = (
         random.standard_normal((2, tokens, heads, variant.size)).astype(jnp.dtype(variant.dtype))
         for heads in (2 * variant.group, 2, 2, 2 * variant.group)
     )
     segments = np.sort(random.integers(3, size=(2, tokens), dtype=np.int32)) if variant.is_packed else None
-    tolerance = _FLOAT32_TOLERANCES.get(platform) if variant.dtype == "float32" else None
+    tolerance = _FLOAT32_TOLERANCES.get(family) if variant.dtype == "float32" else None
     tolerance, worst = tolerance or _TOLERANCES[variant.dtype], 0.0
     for band in (each._replace(nested=variant.is_nested) for each in bands):
         with jax.default_matmul_precision(variant.precision):

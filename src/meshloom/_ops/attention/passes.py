@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from meshloom._graph.factors import Dim, Factor, Factors, Kind, Tiles, parallel
-from meshloom._graph.graph import Node
+from meshloom._graph.graph import Node, Value
 from meshloom._graph.kernels import Kernel, call
 from meshloom._ops.attention import ring
 from meshloom._ops.attention.band import Band
@@ -22,10 +22,16 @@ from meshloom._ops.attention.operands import Operands, Residuals, wide
 class _Pass(Kernel):
     band: Band
     scale: float
+    is_fused = True
 
     def mapped(self, size: int, operands: Sequence[jax.Array], flags: Sequence[bool]) -> Sequence[jax.Array]:
         pairs = zip(operands, flags, strict=True)
         return call(self, *(x if flag else jnp.broadcast_to(x, (size, *x.shape)) for x, flag in pairs))
+
+    def share(self, tiles: Tiles) -> float:
+        """With a causal mask the last device of a ring has nearly twice the mean's work, and the others wait."""
+        ring = max((count for factor, count in tiles.parts.items() if factor.circulates), default=1)
+        return super().share(tiles) * (2 - 1 / ring if self.band.least == 0 else 1)
 
     def in_band(self, band: Band, *operands: jax.Array) -> list[jax.Array]:
         return call(replace(self, band=band), *operands)
@@ -72,6 +78,9 @@ class Forward(_Pass):
     def flops(self, node: Node) -> int:
         return 4 * self._pairs(node.inputs[0].shape, node.inputs[1].shape)
 
+    def circulating(self, node: Node) -> Sequence[Value]:
+        return node.inputs[1:3]
+
     def _on_tiles(self, tokens: Dim, tiles: Tiles, *arrays: jax.Array) -> Sequence[jax.Array]:
         if not tiles.is_split(tokens) or not tokens[0].circulates:
             return call(self, *arrays)
@@ -98,6 +107,9 @@ class Backward(_Pass):
 
     def flops(self, node: Node) -> int:
         return 10 * self._pairs(node.inputs[3].shape, node.inputs[4].shape)
+
+    def circulating(self, node: Node) -> Sequence[Value]:
+        return node.inputs[4:6] + node.outputs[1:]
 
     def _on_tiles(self, tokens: Dim, tiles: Tiles, *given: jax.Array) -> Sequence[jax.Array]:
         arrays = [tiles.masked(position, x, 0) for position, x in enumerate(given)]

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import jax
 
 from meshloom._base.cache import cache_folder
+from meshloom._compiler.backends import backend_of
 from meshloom._ops.attention.band import Band
 from meshloom._ops.attention.formula import Variant, compare
 from meshloom._ops.attention.operands import Operands, Residuals
@@ -73,7 +74,7 @@ def is_trusted(fused: Fused, variant: Variant) -> bool:
 
 def run_trial(fused: Fused, variant: Variant) -> float:
     """The largest relative error. Whatever goes wrong is an `ArithmeticError`."""
-    outcome = None if jax.default_backend() == "tpu" else _in_a_process(fused, variant)
+    outcome = None if backend_of().is_exclusive else _in_a_process(fused, variant)
     if outcome is None:  # Only one process may have a TPU, or a GPU in exclusive mode.
         with ThreadPoolExecutor(1) as pool:  # The caller may be tracing, which is a thread's own state.
             outcome = pool.submit(_outcome, fused, variant).result()

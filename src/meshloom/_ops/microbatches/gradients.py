@@ -7,14 +7,9 @@ import jax
 
 from meshloom._graph.graph import Node, Value, reached
 from meshloom._graph.jaxprs import Reader
-from meshloom._graph.linearity import BILINEAR, LINEAR
-from meshloom._graph.rules.pointwise import ELEMENTWISE, REDUCTIONS
 
 RECORDS = "_overwrite_with_gradient"
 """Flax's fp8 layers return their scales and largest inputs as the gradients of this collection."""
-
-# Any other primitive in a backward pass is a transpose, such as a convolution's, or a kernel's gradient.
-_JUDGED = {*ELEMENTWISE, *REDUCTIONS, *BILINEAR, "argmax", "argmin", "cummax", "cummin", "sort", "top_k"}
 
 
 def check_gradients(pull_back: Callable[[Any], Any], loss: Any, paths: Sequence[str]) -> None:
@@ -42,10 +37,11 @@ def check_gradients(pull_back: Callable[[Any], Any], loss: Any, paths: Sequence[
 
 def _bends(node: Node, of_loss: set[Value], of_forward_pass: set[Value]) -> bool:
     used = {i for i, value in enumerate(node.inputs) if value in of_loss}
-    if not used or node.name not in _JUDGED:
+    traits = node.traits
+    # Any other primitive in a backward pass is a transpose, such as a convolution's, or a kernel's gradient.
+    if not used or not (traits.elementwise or traits.reduces or traits.bilinear or traits.orders):
         return False
-    if node.name in BILINEAR:
+    if traits.bilinear:
         return len(used) > 1
-    terms = set(range(len(node.inputs))[LINEAR.get(node.name, slice(0))])
-    is_sum = node.name in ("add", "add_any", "sub")
-    return not used <= terms or (is_sum and any(node.inputs[i] in of_forward_pass for i in terms - used))
+    terms = set(range(len(node.inputs))[traits.linear or slice(0)])
+    return not used <= terms or (traits.adds and any(node.inputs[i] in of_forward_pass for i in terms - used))

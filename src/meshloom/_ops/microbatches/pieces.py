@@ -10,9 +10,7 @@ import numpy as np
 from meshloom._graph.factors import Dim, Factor, Factors, Kind
 from meshloom._graph.graph import Graph, Node, Value
 from meshloom._graph.replay import replay_values
-from meshloom._graph.rules import RULES, factors_of
-from meshloom._graph.rules.indexing import SCATTERS
-from meshloom._graph.rules.manual import USER_COLLECTIVES
+from meshloom._graph.rules import factors_of
 from meshloom._layout.mesh import on_no_mesh
 
 
@@ -99,7 +97,7 @@ class Rules:
         self.constants = {value for value in used if _is_number(value.constant)}
         """What is known without running the step."""
         for node in nodes:
-            is_plain = node.name in RULES and node.name not in USER_COLLECTIVES and not node.name.startswith("random")
+            is_plain = node.traits.rule and not node.traits.collective and not node.name.startswith("random")
             if is_plain and not node.has_effects and self.constants.issuperset(node.inputs):
                 self.constants.update(node.outputs)
         self.own_rows: set[Value] = set()
@@ -126,7 +124,7 @@ class Rules:
             block = Factor(math.gcd(*offsets, *(shape[dim] for shape in shapes)) or 1)
             for each, shape in zip([*dims[0], *dims[1]], shapes, strict=True):
                 each[dim] = (Factor(shape[dim] // block.size, Kind.WHOLE), block)
-        if node.name == "gather" or node.name in SCATTERS:
+        if node.name == "gather" or node.traits.scatters:
             self._pair_own_rows(node, *dims)
         return factors
 

@@ -13,7 +13,6 @@ from meshloom._graph.jaxprs import Reader
 from meshloom._graph.kernels import varying_alike
 from meshloom._graph.lines import source_line
 from meshloom._graph.replay import replay_values
-from meshloom._graph.rules.random import DRAWS
 from meshloom._layout.formats import is_key
 from meshloom._ops.microbatches.rows import Rows
 from meshloom._ops.microbatches.statistics import Path, Site, paths_of, sites_of
@@ -55,10 +54,10 @@ def prove(loss: FlatLoss, weights: list[Any], arrays: list[Any], rows: int, fewe
     other = _Trace(loss, weights, arrays, fewer if 1 < fewer < rows else 3 if rows == 2 else 2)
     whole = _Trace(loss, weights, arrays, rows)
     for value, name in zip(whole.graph.outputs, names, strict=True):
-        role = whole.rows.role(value)
-        if role.mixed_by:
-            raise _mixes(whole.cause(role.mixed_by), name)
-        if role.pieces:
+        use = whole.rows.use(value)
+        if use.mixed_by:
+            raise _mixes(whole.cause(use.mixed_by), name)
+        if use.pieces:
             raise ValueError(f"accumulate adds up {name}, but it has an entry for each row. Return a mean or a sum.")
     for value, maker in whole.rows.statistics.items():
         if whole.sites.get(value) not in other.sites.values():
@@ -107,7 +106,7 @@ class _Trace:
         return next(made, node)
 
     def scales(self, value: Value) -> np.ndarray:
-        return np.array(list(self.rows.as_sum(self.rows.role(value))))
+        return np.array(list(self.rows.as_sum(self.rows.use(value))))
 
     def numbers(self) -> list[tuple[Hashable, Node]]:
         listed = ((x, node) for node, own in self.rows.numbers.items() for numbers in own.values() for x in numbers)
@@ -119,7 +118,7 @@ class _Trace:
         return [
             (node.outputs[0].shape, node)
             for node in self.graph.walk()
-            if node.name in (*DRAWS, "random_fold_in") and self.rows.role(node.outputs[0]).is_fixed
+            if node.traits.draws and self.rows.use(node.outputs[0]).is_fixed
             if (node.outputs[0] in own) == of_batch
         ]
 

@@ -9,17 +9,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from meshloom._compiler.lower.collectives import Transfer
-from meshloom._compiler.lower.operations import OnTiles
-from meshloom._compiler.place.partition import Roles
-from meshloom._compiler.place.reshard import COLLECTIVES
-from meshloom._compiler.step import Port, ShardedStep
-from meshloom._graph.graph import Graph, Node, Value
+from meshloom._compiler.lower.operations import OnTiles, sends_along
+from meshloom._compiler.step import ShardedStep
+from meshloom._graph.graph import Graph, Node, Value, reached
 from meshloom._graph.jaxprs import Reader
-from meshloom._graph.kernels import KERNEL, Kernel
-from meshloom._graph.rules.manual import USER_COLLECTIVES
-from meshloom._ops.attention.passes import Backward, Forward
-from meshloom._planner.cost.flows import find_activations
+from meshloom._graph.kernels import Kernel
+from meshloom._graph.placement import parts
 from meshloom._planner.cost.fusion import Fusion, Launch
 from meshloom._planner.cost.network import Network
 from meshloom._planner.targets.chips import Rates
@@ -30,7 +25,7 @@ _LARGEST_KEPT = 8
 
 
 @dataclass(frozen=True)
-class Price:
+class Cost:
     """For one device and one step. The three times add up to the step's, and the three sizes to its peak."""
 
     arithmetic: float
@@ -55,9 +50,8 @@ class Price:
         return self.gathered_bytes + self.activation_bytes
 
 
-def price(step: ShardedStep, ports: Sequence[Port], roles: Roles, rates: Rates) -> Price:
-    tiles = dict(zip(step.graph.inputs, ports, strict=True))
-    pricing = _Pricing(step, roles, rates, find_activations(step.graph, [v for v in tiles if tiles[v].is_batch]))
+def price(step: ShardedStep, rates: Rates) -> Cost:
+    ports, pricing = step.inputs, _Pricing(step, rates)
     times, peak = pricing.visit(step.graph, step.graph.outputs)
     work, sent, in_kernels, staged = times.tolist()
     on_host = [port.format.device_bytes for port in ports if port.format.memory]
@@ -69,12 +63,12 @@ def price(step: ShardedStep, ports: Sequence[Port], roles: Roles, rates: Rates) 
     state = sum(port.format.device_bytes for port in ports) - batch - sum(on_host)
     bubble = staged * (step.bubble or 0)
     largest = sorted(pricing.buffers.values(), key=lambda pair: -pair[1].nbytes)[:_LARGEST_KEPT]
-    return Price(
+    return Cost(
         work - bubble, sent, bubble, in_kernels, state, int(peak[0]), int(peak[1]) + batch, sum(on_host), largest
     )
 
 
-def weighted(prices: Sequence[tuple[Price, float]]) -> Price:
+def weighted(prices: Sequence[tuple[Cost, float]]) -> Cost:
     """For programs on one state, with weights that add up to 1."""
 
     def total(name: str) -> float:
@@ -86,9 +80,13 @@ def weighted(prices: Sequence[tuple[Price, float]]) -> Price:
 
 
 class _Pricing:
-    def __init__(self, step: ShardedStep, roles: Roles, rates: Rates, activations: set[Value]) -> None:
-        self.roles, self.rates, self.activations = roles, rates, activations
-        self.network, self.platform = Network(step.mesh, rates), step.mesh.devices.flat[0].platform
+    def __init__(self, step: ShardedStep, rates: Rates) -> None:
+        self.sizes, self.backend, self.rates = step.axes.sizes, step.backend, rates
+        batch = (tile for tile, port in zip(step.graph.inputs, step.inputs, strict=True) if port.is_batch)
+        factors = (value for node in step.graph.walk() if node.traits.multiplies for value in node.inputs)
+        # Weights do not come from the batch, and gradients go into no product.
+        self.activations = reached(step.graph, batch) & reached(step.graph, factors, backwards=True)
+        self.network = Network(step.axes.mesh, rates)
         self.buffers: dict[tuple[object, ...], tuple[str, Value]] = {}
 
     def visit(
@@ -128,11 +126,11 @@ class _Pricing:
             else:
                 work, sent = self.work(launch), self.sending(node)
                 idle = min(idle + work, self.rates.burst_seconds)
-                if isinstance(node.run, Transfer) and self.network.is_far(node.run.moves[0].axes):
+                if node.moves and self.network.is_far(node.moves[0].axes):
                     saved = min(idle, (1 - _NEVER_HIDDEN) * sent)
                     idle, sent = idle - saved, sent - saved
                 is_hidden = self.can_overlap(node)
-                times += work, 0 if is_hidden else sent, work * (node.name == KERNEL), 0
+                times += work, 0 if is_hidden else sent, work * node.traits.kernel, 0
                 plain, hideable = plain + work, hideable + sent * is_hidden
             peak = max(peak, held + inner, key=sum)
             release([*launch.reads, *node.outputs], launch)
@@ -146,72 +144,51 @@ class _Pricing:
         times = max((times for times, _ in found), key=lambda times: times[0] + times[1])
         if node.name == "scan":
             times *= node.trips
-            if any(isinstance(x.run, Transfer) and x.run.moves[0].shift for x in bodies[0].nodes):
+            if any(move.shift for x in bodies[0].nodes for move in x.moves):
                 times[3] = times[0]
         return times, max((peak for _, peak in found), key=sum)
 
     def opened(self, node: Node) -> list[Graph]:
         """What a kernel of experts is made of, where it is made of XLA's own operations."""
-        kernel = node.params["kernel"] if node.name == KERNEL else None
-        if kernel is None or self.platform == "tpu" or isinstance(kernel, Forward | Backward) or not kernel.flops(node):
+        kernel = node.params["kernel"] if node.traits.kernel else None
+        if kernel is None or self.backend.skips_groups or kernel.is_fused or not kernel.flops(node):
             return []
         return [_inside(kernel, tuple((value.shape, value.dtype) for value in node.inputs))]
 
     def work(self, launch: Launch) -> float:
         """An accelerator reads while it multiplies, and a CPU does one after the other."""
         node, rates = launch.node, self.rates
-        if node.name in COLLECTIVES:
+        if node.traits.collective:
             return 0
         traffic = (sum(launch.reads.values()) + launch.written) / rates.chip.memory_bandwidth
         if arithmetic := self.flops(node):
             arithmetic /= rates.flops.get(node.inputs[0].dtype.itemsize, rates.chip.flops)
-        return rates.launch_seconds + (traffic + arithmetic if self.platform == "cpu" else max(traffic, arithmetic))
+        waiting = rates.launch_seconds + launch.jumps * rates.jump_seconds
+        return waiting + (traffic + arithmetic if self.backend.is_host else max(traffic, arithmetic))
 
     def flops(self, node: Node) -> float:
-        if node.name == KERNEL:
-            tiles = node.run.tiles if isinstance(node.run, OnTiles) else None
-            shares = [tiles.length(factor) / factor.size for factor in tiles.parts] if tiles else []
-            if tiles and node.run.ring and node.params["kernel"].band.least == 0:  # type: ignore[union-attr]
-                # With a causal mask the last device of a ring has nearly twice the mean's work, and the others wait.
-                shares.append(2 - min(1 / count for factor, count in tiles.parts.items() if factor.circulates))
-            return node.params["kernel"].flops(tiles.node if tiles else node) * math.prod(shares) / _KERNEL_SHARE
-        terms: float
-        if node.name == "conv_general_dilated":
-            kernel = node.inputs[1]
-            terms = kernel.size // max(1, kernel.shape[node.params["dimension_numbers"][1][0]])
-        elif node.name == "dot_general":
-            terms = math.prod(node.inputs[0].shape[dim] for dim in node.params["dimension_numbers"][0][0])
-        elif node.name == "ragged_dot_general":
-            numbers, groups = node.params["ragged_dot_dimension_numbers"], node.inputs[2].shape[-1]
-            terms = math.prod(node.inputs[0].shape[dim] for dim in numbers.dot_dimension_numbers[0][0])
-            # Only a TPU leaves out the rows of other groups.
-            terms *= (groups if numbers.rhs_group_dimensions else 1) / (groups if self.platform == "tpu" else 1)
-        else:
-            return 0
-        return 2 * node.outputs[0].size * terms
+        if node.traits.kernel and isinstance(node.run, OnTiles):
+            kernel = node.params["kernel"]
+            return kernel.flops(node.run.node) * kernel.share(node.run.tiles) / _KERNEL_SHARE
+        groups = node.inputs[2].shape[-1] if node.traits.grouped and self.backend.skips_groups else 1
+        return node.traits.flops(node) / groups if node.traits.flops else 0
 
     def sending(self, node: Node) -> float:
-        if isinstance(node.run, Transfer) and node.name in COLLECTIVES:
-            axes, width = node.run.moves[0].axes, node.run.element_bytes(node.inputs[0].dtype)
-            sizes = (x.after if node.name in ("all_gather", "exchange") else x.before for x in node.run.moves)
-            return self.network.seconds(node.name, axes, width * sum(map(math.prod, sizes)))
-        if isinstance(node.run, OnTiles) and node.run.ring:
-            # Keys and values go round, and in the backward pass their gradients too.
-            going = (
-                node.inputs[1:3] if isinstance(node.params["kernel"], Forward) else node.inputs[4:6] + node.outputs[1:]
-            )
-            stops = math.prod(self.roles.sizes[axis] for axis in node.run.ring) - 1
-            return stops * self.network.seconds("exchange", node.run.ring, sum(value.nbytes for value in going))
-        if node.manual and node.name in USER_COLLECTIVES and (axes := tuple(node.manual & self.roles.sizes.keys())):
-            kind = "all_reduce" if node.name.startswith(("psum", "pmax", "pmin")) else "all_gather"
-            size = max((value.nbytes for value in (*node.inputs, *node.outputs)), default=0)
-            return self.network.seconds(kind, tuple(sorted(axes)), size)
+        kind, axes = node.traits.collective, sends_along(node)
+        if kind and node.moves:
+            sizes = (move.after if kind in ("all_gather", "exchange") else move.before for move in node.moves)
+            return self.network.seconds(kind, axes, node.moves[0].wire.itemsize * sum(map(math.prod, sizes)))
+        if axes:
+            size = sum(value.nbytes for value in node.params["kernel"].circulating(node))
+            return (parts(axes, self.sizes) - 1) * self.network.seconds("exchange", axes, size)
+        if kind and (axes := tuple(sorted(node.manual & self.sizes.keys()))):
+            return self.network.seconds(kind, axes, max(value.nbytes for value in (*node.inputs, *node.outputs)))
         return 0
 
     def can_overlap(self, node: Node) -> bool:
         """On an accelerator, weights and gradients travel beside the arithmetic, and so do the keys of a ring."""
-        is_ring = isinstance(node.run, OnTiles) and bool(node.run.ring)
-        return self.platform != "cpu" and (is_ring or self.activations.isdisjoint(node.outputs))
+        is_state = all(move.role in ("weight", "gradient") for move in node.moves)
+        return not self.backend.is_host and bool(sends_along(node)) and is_state
 
 
 @lru_cache(maxsize=64)

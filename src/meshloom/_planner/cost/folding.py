@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 
 from meshloom._graph.graph import Graph, Node, Value, prune, substitute
-from meshloom._graph.rules.products import PRODUCTS
 
 _DEPTHS = (4, 6)
 _FEWEST_LAYERS = 12
@@ -42,9 +41,7 @@ def _size(graph: Graph) -> np.ndarray:
     """Its operations, the bytes that they make, and the bytes that its products read."""
     nodes = list(graph.walk())
     made = sum(value.nbytes for node in nodes for value in node.outputs)
-    return np.array(
-        [len(nodes), made, sum(v.nbytes for node in nodes if node.name in PRODUCTS for v in node.inputs)], float
-    )
+    return np.array([len(nodes), made, sum(v.nbytes for x in nodes if x.traits.product for v in x.inputs)], float)
 
 
 def _count_layers(leaves: Mapping[str, Value]) -> int | None:

@@ -6,12 +6,13 @@ from functools import cache
 import jax
 import numpy as np
 
+from meshloom._compiler.backends import backend_of
 from meshloom._planner.targets.chips import Rates
 
 
 class Network:
     def __init__(self, mesh: jax.sharding.Mesh, rates: Rates) -> None:
-        self._mesh, self._rates, self._platform = mesh, rates, mesh.devices.flat[0].platform
+        self._mesh, self._rates, self._backend = mesh, rates, backend_of(mesh.devices.flat[0])
         self._group = cache(self._describe)
 
     def seconds(self, kind: str, axes: tuple[str, ...], size: float) -> float:
@@ -19,19 +20,18 @@ class Network:
         devices, islands, sides = self._group(axes)
         chip, inside = self._rates.chip, max(1, devices // islands)
         link = chip.link_bandwidth * self._rates.shares.get((kind, False), 1), chip.hop_seconds
-        is_on_slice = self._platform == "tpu" and kind != "exchange"
+        is_on_slice = self._backend.is_torus and kind != "exchange"
         near = _on_slice(kind, inside, sides, size, *link) if is_on_slice else _ring(kind, inside, size, *link)
         if islands == 1:
             return near
         rate = (chip.network_bandwidth or chip.link_bandwidth) * self._rates.shares.get((kind, True), 1)
         far = rate, self._rates.network_hop_seconds or chip.hop_seconds
-        if kind == "exchange" or self._platform == "cpu":
+        if kind == "exchange" or self._backend.is_host:
             return _ring(kind, devices, size, *far)
         # Each device of a host takes its part of the array over a network card of its own.
         part = size if kind == "all_to_all" else size / inside
-        stages = near, _ring(kind, islands, part, *far)
-        # NCCL keeps both kinds of link busy at once.
-        return max(stages) if self._platform == "gpu" else sum(stages)
+        legs = near, _ring(kind, islands, part, *far)
+        return max(legs) if self._backend.overlaps_links else sum(legs)
 
     def is_far(self, axes: tuple[str, ...]) -> bool:
         return bool(axes) and self._group(axes)[1] > 1
@@ -41,14 +41,9 @@ class Network:
         places = [self._mesh.axis_names.index(axis) for axis in axes]
         size = math.prod(self._mesh.shape[axis] for axis in axes)
         groups = np.moveaxis(self._mesh.devices, places, range(-len(places), 0)).reshape(-1, size)
-        islands = max(len(set(map(island_of, group))) for group in groups)
-        columns = np.transpose([d.coords for d in groups[0]]) if self._platform == "tpu" else ()
+        islands = max(len(set(map(self._backend.island_of, group))) for group in groups)
+        columns = np.transpose([d.coords for d in groups[0]]) if self._backend.is_torus else ()
         return size, islands, sorted((n for column in columns if (n := len(set(column))) > 1), reverse=True)
-
-
-def island_of(device: jax.Device) -> int:
-    """Devices of one island have the fast links between them: those of a TPU slice, or else of a process."""
-    return getattr(device, "slice_index", 0) if device.platform == "tpu" else device.process_index
 
 
 def hops_and_bytes(kind: str, devices: int, size: float) -> tuple[int, float]:

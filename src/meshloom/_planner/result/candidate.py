@@ -4,15 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from meshloom._compiler.report.hlo import Collective
-from meshloom._compiler.strategy import Strategy, strategy_of
+from meshloom._compiler.strategy import Options, Strategy, options_of, strategy_of
 from meshloom._layout.mesh import Mesh
-from meshloom._layout.patterns import Dims, Layouts
-from meshloom._planner.cost.estimate import Price
+from meshloom._planner.cost.estimate import Cost
 from meshloom._planner.search.layouts import plain, plain_or_none
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Candidate(Options):
     """One way to run the step, as the compiler saw it. `Loop` takes it as `plan=`. Sizes are for one device.
 
     Attributes:
@@ -47,21 +46,12 @@ class Candidate:
     """
 
     mesh: dict[str, int]
-    update: str
-    microbatches: int | None
-    layouts: Layouts
-    dims: Dims | None
     peak_bytes: int
     fits: bool
     excess_bytes: int
     state_bytes: int
     collectives: list[Collective] | None
     estimated_step_seconds: float
-    frozen: str = "sharded"
-    recompute: str | None = None
-    batch_axis: tuple[str, ...] | None = None
-    batch_layouts: Layouts = None
-    state_axis: tuple[str, ...] | None = None
     gathered_bytes: int | None = None
     activation_bytes: int | None = None
     host_bytes: int = 0
@@ -98,28 +88,20 @@ class LargeArray:
 
 
 def candidate_of(
-    strategy: Strategy, price: Price, peak: int, excess: int, collectives: list[Collective] | None
+    strategy: Strategy, price: Cost, peak: int, excess: int, collectives: list[Collective] | None
 ) -> Candidate:
     """The compiler gives only the peak, so what it has beyond the state is shared out as the estimate is."""
     working = max(0, peak - price.state_bytes)
     gathered = working * price.gathered_bytes // max(1, price.working_bytes)
     return Candidate(
+        **options_of(strategy) | {"batch_layouts": plain_or_none(strategy.batch_layouts)},
         mesh=dict(strategy.mesh.shape),
-        update=strategy.update,
-        microbatches=strategy.microbatches,
-        layouts=strategy.layouts,
-        dims=strategy.dims,
         peak_bytes=peak,
         fits=not excess,
         excess_bytes=excess,
         state_bytes=price.state_bytes,
         collectives=collectives,
         estimated_step_seconds=price.seconds,
-        frozen=strategy.frozen,
-        recompute=strategy.recompute,
-        batch_axis=plain(strategy.batch_axis),
-        batch_layouts=plain_or_none(strategy.batch_layouts),
-        state_axis=plain(strategy.state_axis),
         gathered_bytes=gathered,
         activation_bytes=working - gathered,
         host_bytes=price.host_bytes,
@@ -137,5 +119,4 @@ def read_candidate(*, collectives: Any, mesh: Any, **fields: Any) -> Candidate:
 
 @strategy_of.register
 def _(x: Candidate) -> Strategy:
-    choices = x.update, x.microbatches, x.layouts, x.dims, x.batch_axis, x.batch_layouts, x.state_axis
-    return Strategy(Mesh(x.mesh), *choices, x.frozen, x.recompute)
+    return Strategy(Mesh(x.mesh), **options_of(x))

@@ -10,19 +10,21 @@ import jax
 import numpy as np
 from jax import lax
 
-from meshloom._compiler.step import Port, shard_graph
+from meshloom._compiler.driver import run_passes
+from meshloom._compiler.module import Port
+from meshloom._compiler.step import ShardedStep
 from meshloom._compiler.strategy import Strategy
 from meshloom._feeds.batches import Batch
 from meshloom._graph import jaxprs
 from meshloom._graph.graph import Graph
 from meshloom._graph.unchanged import find_unchanged
 from meshloom._layout.formats import Format, zeros
-from meshloom._layout.mesh import compiling_for, trace_on
+from meshloom._layout.mesh import trace_on
 from meshloom._loop.builder import Builder
 from meshloom._loop.explain import Leaf, Report, explain
 from meshloom._loop.held import NUMBERS, is_array
 from meshloom._loop.sources import read_state
-from meshloom._planner.cost.estimate import Price, price, weighted
+from meshloom._planner.cost.estimate import Cost, price, weighted
 from meshloom._planner.cost.folding import shallower
 from meshloom._planner.targets.chips import Rates
 from meshloom._state.cell import Cell
@@ -86,12 +88,11 @@ class Problem:
                 builder.held.keep_gathered(self._unchanged)
             return explain(builder, None).leaves
 
-    def price(self, strategy: Strategy, rates: Rates) -> Price:
+    def price(self, strategy: Strategy, rates: Rates) -> Cost:
         """From each device's program, which XLA does not see. One trace serves every mesh, if the step names none."""
         with self._builder(strategy) as builder:
             if self._names_a_mesh:
-                program = builder.training(self.batch).program
-                return price(program.step, program.ports, program.roles, rates)
+                return price(builder.training(self.batch).program.step, rates)
             if strategy.microbatches not in self._traces:
                 self._traces[strategy.microbatches] = self._read(builder, builder.trace_step(self.batch))
             outside, graphs = self._traces[strategy.microbatches]
@@ -99,13 +100,12 @@ class Problem:
                 builder.held.keep_gathered(self._unchanged)
             state = builder.state_ports([*builder.held.storage, *outside])
             ports = [*state, *builder.batch_ports(self.batch, builder.batch_formats(self.batch))]
-            mesh, roles = strategy.mesh.jax_mesh, builder.strategy.roles()
 
-        def of(graph: Graph) -> Price:
-            whole = [Port(Format.whole(value.shape, value.dtype, mesh)) for value in graph.outputs[len(state) :]]
-            with compiling_for(mesh):
-                step = shard_graph(graph.copy(), mesh, roles, ports, [*state, *whole], hold_errors=False)
-            return price(step, ports, roles, rates)
+        axes = builder.strategy.axes()
+
+        def of(graph: Graph) -> Cost:
+            whole = [Port(Format.whole(value.shape, value.dtype, axes.mesh)) for value in graph.outputs[len(state) :]]
+            return price(run_passes(ShardedStep(graph.copy(), axes, ports, [*state, *whole], strategy, False)), rates)
 
         return weighted([(of(graph), weight) for graph, weight in graphs])
 

@@ -5,8 +5,6 @@ from collections.abc import Collection, Mapping
 
 from meshloom._graph.dimensions import Strand
 from meshloom._graph.graph import Node, Value
-from meshloom._graph.kernels import KERNEL
-from meshloom._graph.rules.products import PRODUCTS
 from meshloom._layout.patterns import matches
 from meshloom._layout.slots import find_weights
 from meshloom._planner.search.workload import Workload
@@ -100,9 +98,9 @@ def _choose(work: Workload, heads: set[Strand]) -> set[Strand]:
     # Unless a product makes a strand or a lookup reads it, splitting it spares no work.
     worked = set()
     for node in work.runs:
-        if node.name in PRODUCTS and work.meets_batch(node):
+        if node.traits.product and work.meets_batch(node):
             worked.update(strands.all_of(node.outputs[0]))
-        elif node.name == KERNEL and work.meets_batch(node):
+        elif node.traits.kernel and work.meets_batch(node):
             worked.update(strand for strand in _strands_of_weights(work, node) if node in strands.sums[strand])
         elif node.name == "gather" and work.meets_batch(node):
             worked.update(strand for strand in strands.all_of(node.inputs[0]) if node in strands.sums[strand])
@@ -133,7 +131,7 @@ def _heads(work: Workload) -> set[Strand]:
     The product must be an activation too: the gradient of a stack of experts has their dimension in the same way.
     """
     heads: set[Strand] = set()
-    for node in (node for node in work.runs if node.name in ("dot_general", KERNEL)):
+    for node in (node for node in work.runs if node.traits.kernel or (node.traits.product and node.traits.bilinear)):
         three = [*node.inputs[:2], *node.outputs[:1]]
         if sum(value in work.rows for value in three) == 3:
             heads |= set.intersection(*(set(work.strands.all_of(value)) for value in three))
@@ -142,7 +140,7 @@ def _heads(work: Workload) -> set[Strand]:
 
 def _experts(work: Workload, heads: set[Strand]) -> dict[Value, int]:
     """The weights that are a few matrices side by side, and the dimension that counts those."""
-    products = (node for node in work.runs if node.name in ("dot_general", "ragged_dot_general", KERNEL))
+    products = (node for node in work.runs if node.traits.multiplies and node.name != "conv_general_dilated")
     multiplied = {strand for node in products for strand in _strands_of_weights(work, node)} - heads
     firsts = {weight: int(weight in work.stacks) for weight in work.weights}
     return {

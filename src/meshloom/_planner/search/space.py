@@ -1,244 +1,190 @@
-"""The ways to run a step: which there are, which are near each other, and the `Strategy` of each."""
+"""The strategies that a step could run with, and which are near each other."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-from meshloom._base.axes import axes_text
-from meshloom._compiler.prepare.recompute import LEVELS
-from meshloom._compiler.strategy import Strategy
-from meshloom._graph.kernels import KERNEL
+from meshloom._compiler.backends import backend_of
+from meshloom._compiler.strategy import FROZEN, RECOMPUTE, UPDATES, Options, Strategy
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.patterns import OPTIONAL_AXES, batch_axes_of
-from meshloom._planner.cost.estimate import Price
-from meshloom._planner.cost.network import island_of
-from meshloom._planner.search.layouts import with_leaves_on_host
+from meshloom._planner.cost.estimate import Cost
+from meshloom._planner.search.layouts import axes_of, plain_or_none, with_leaves_on_host
 from meshloom._planner.search.problem import Problem
 from meshloom._planner.search.proposal import Proposal
 from meshloom._planner.search.workload import Workload
 from meshloom._topology.arrange import DEPTHS
 
-Sizes = tuple[tuple[str, int], ...]
+Shape = Mapping[str, int]
 
-# From the quickest, as a rule, to the smallest.
-_UPDATES = ("replicated", "sharded", "layerwise")
 _MICROBATCHES_A_STAGE = 4
 
 
-@dataclass(frozen=True)
-class Request:
-    """What the user has fixed. None leaves a choice to the search."""
-
-    layouts: Any
-    dims: Any
-    batch_layouts: Any
-    axes: Sequence[str]
-    """The batch's axis, and the others that those name."""
-    mesh: Mapping[str, int] | None
-    update: str | None
-    frozen: str | None
-    microbatches: int | None
-    recompute: str | None
-    """Or "none"."""
-
-
-class Way(NamedTuple):
-    sizes: Sizes
-    update: str
-    frozen: str
-    microbatches: int | None
-    recompute: str | None
-    on_host: bool = False
-    """Whether the optimizer's slots are kept in the host's memory."""
-
-    @property
-    def family(self) -> tuple[Sizes, str, str]:
-        return self.sizes, self.update, self.frozen
-
-    @property
-    def kind(self) -> frozenset[str]:
-        """The axes that split the model."""
-        return frozenset(axis for axis, size in self.sizes if size > 1) - {"replica", "data", "seq"}
-
-    def __str__(self) -> str:
-        parts = [axes_text(dict(self.sizes)), self.update]
-        parts += ["frozen leaves gathered"] * (self.frozen == "gathered")
-        parts += [f"{self.microbatches} microbatches"] * ((self.microbatches or 1) > 1)
-        parts += [f"recompute {self.recompute}"] * bool(self.recompute)
-        return ", ".join(parts + ["optimizer on the host"] * self.on_host)
-
-
 class Space:
-    def __init__(self, problem: Problem, request: Request, devices: Sequence[jax.Device]) -> None:
-        self._problem, self._request, self._batch_axis = problem, request, request.axes[0]
+    """Its strategies have no layouts until they are `completed`. `fixed` has the fields that the user has chosen."""
+
+    def __init__(
+        self, problem: Problem, given: Options, fixed: Mapping[str, Any], devices: Sequence[jax.Device]
+    ) -> None:
+        self._problem, self._given, self._fixed, self.backend = problem, given, fixed, backend_of(devices[0])
+        self._named = axes_of(given.layouts, plain_or_none(given.batch_layouts))
+        self._batch_axis, self._required = self._named[0], [x for x in self._named if x not in OPTIONAL_AXES]
         self._work = work = Workload(problem.graph, problem.inputs, self._batch_axis)
         self.proposal = Proposal(work, problem.leaves, problem.batch_leaves)
         self._rows = work.examples
-        self._owns_batch = request.batch_layouts is None and not request.dims and not batch_axes_of(request.layouts)
+        self._owns_batch = given.batch_layouts is None and not given.dims and not batch_axes_of(given.layouts)
         """Whether the search may split the batch over more axes."""
-        self.platform = devices[0].platform
-        self._devices, self._islands = len(devices), len(set(map(island_of, devices)))
-        self._mesh = cache(lambda sizes: Mesh(dict(sizes), devices=devices))
-        self._slots = self.proposal.slots if self.platform != "cpu" else set()
-        self._levels: Sequence[str | None] = LEVELS if work.stacks else [None]
-        if not any(node.name == KERNEL for node in work.runs):
-            self._levels = [level for level in self._levels if level != "most"]  # It would be the same as "all".
-        if request.recompute:
-            self._levels = [None if request.recompute == "none" else request.recompute]
-        self._meshes = self._allowed_meshes()
+        self._devices, self._islands = len(devices), len(set(map(self.backend.island_of, devices)))
+        self._meshes = cache(lambda sizes: Mesh(dict(sizes), devices=devices))
+        self._slots = set() if self.backend.is_host else self.proposal.slots
+        # With no kernel, "most" would be the same as "all".
+        levels = [x for x in RECOMPUTE if x != "most" or any(node.traits.kernel for node in work.runs)]
+        self._levels: list[str | None] = (
+            [fixed["recompute"]] if "recompute" in fixed else levels if work.stacks else [None]
+        )
+        self._shapes = self._allowed_shapes()
 
-    def strategy(self, way: Way) -> Strategy:
-        request, shape = self._request, dict(way.sizes)
+    def completed(self, bare: Strategy) -> Strategy:
+        given, shape = self._given, bare.mesh.shape
         replicas = shape.get(self._batch_axis, 1)
-        storing = (self._batch_axis, replicas) if replicas > 1 and request.update != "replicated" else None
-        layouts = request.layouts if request.layouts is not None else self.proposal.layouts(shape, storing) or None
-        batch_axis, batch_layouts, state_axis = None, request.batch_layouts, None
+        storing = (self._batch_axis, replicas) if replicas > 1 and self._fixed.get("update") != "replicated" else None
+        layouts = given.layouts if given.layouts is not None else self.proposal.layouts(shape, storing) or None
+        strategy = replace(bare, layouts=layouts, dims=given.dims, batch_layouts=given.batch_layouts)
         if self._owns_batch:
-            axes = self._batch_axes(way.sizes)
-            batch_axis = axes if set(axes) - {"data"} else None
-            if is_by_token := "seq" in shape and "seq" not in request.axes and bool(self.proposal.tokens):
-                batch_layouts = {path or "*": (axes or None, "seq") for path in self.proposal.tokens}
-            if "replica" in axes and way.update != "replicated":
-                state_axis = (*axes[1:], *["seq"] * is_by_token) or None
-        choices = way.update, way.microbatches, layouts, request.dims, batch_axis, batch_layouts, state_axis
-        strategy = Strategy(self._mesh(way.sizes), *choices, way.frozen, way.recompute)
-        if not way.on_host:
+            axes, tokens = self._batch_axes(shape), "seq" in shape and "seq" not in self._named and self.proposal.tokens
+            is_hybrid = "replica" in axes and bare.update != "replicated"
+            strategy = replace(
+                strategy,
+                batch_axis=axes if set(axes) - {"data"} else None,
+                batch_layouts={path or "*": (axes or None, "seq") for path in tokens} if tokens else None,
+                state_axis=((*axes[1:], *["seq"] * bool(tokens)) or None) if is_hybrid else None,
+            )
+        if not bare.slots_on_host:
             return strategy
         leaves = self._problem.leaves_under(replace(strategy, update="replicated", state_axis=None))
         specs = {leaf.path: leaf.layout for leaf in leaves if leaf.path in self._slots}
         return replace(strategy, layouts=with_leaves_on_host(layouts, specs))
 
-    def first(self) -> Way:
+    def first(self) -> Strategy:
         """As near to sharded data parallelism as the rows allow."""
-        return self._nearest(Way(self._meshes[0], "sharded", "sharded", 1, None))
+        return self._nearest(Strategy(self._mesh(self._shapes[0])))
 
-    def data_parallel(self) -> Way | None:
-        """The plain way, if the request allows it."""
-        request, problem = self._request, self._problem
-        shape = request.mesh or dict.fromkeys(_required(request), 1) | {self._batch_axis: self._devices}
-        replicas = shape.get(self._batch_axis, 1)
-        if replicas < math.prod(shape.values()) or problem.replicas not in (None, replicas):
+    def data_parallel(self) -> Strategy | None:
+        """The plain strategy, if the user's choices allow it."""
+        fixed, problem = self._fixed, self._problem
+        shape = fixed.get("mesh") or dict.fromkeys(self._required, 1) | {self._batch_axis: self._devices}
+        replicas, update = shape.get(self._batch_axis, 1), fixed.get("update", "replicated")
+        if replicas < math.prod(shape.values()) or problem.replicas not in (None, replicas) or update != "replicated":
             return None
-        sizes = tuple(shape.items())
-        count = self._counts(sizes)[0] if problem.obstacle else request.microbatches or problem.microbatches
-        way = Way(sizes, "replicated", "sharded", count, None)
-        return way._replace(recompute=self._levels[0]) if request.update in (None, "replicated") else None
+        count = self._counts(shape)[0] if problem.obstacle else fixed.get("microbatches", problem.microbatches)
+        return Strategy(self._mesh(shape), update=update, microbatches=count, recompute=self._levels[0])
 
-    def neighbours(self, way: Way) -> Iterator[Way]:
-        """The ways that differ in one choice, and in those that it forces."""
-        counts = self._counts(way.sizes)
-        at = counts.index(way.microbatches) if way.microbatches in counts else 0
-        ways = [way._replace(on_host=False), way._replace(microbatches=counts[max(0, at - 1)])]
-        ways += [way._replace(sizes=sizes) for sizes in self._meshes if self._is_near(way.sizes, sizes)]
-        ways += [way._replace(update=update) for update in reversed(_UPDATES)]
-        ways += [way._replace(frozen=frozen) for frozen in ("gathered", "sharded")]
-        if _stages(way.sizes) > 1:
-            ways.append(way._replace(microbatches=counts[min(at + 1, len(counts) - 1)]))
+    def neighbours(self, old: Strategy) -> Iterator[Strategy]:
+        """The strategies that differ in one choice, and in those that it forces."""
+        counts, stages = self._counts(old.mesh.shape), _stages(old)
+        at = counts.index(old.microbatches) if old.microbatches in counts else 0
+        near = [replace(old, slots_on_host=False), replace(old, microbatches=counts[max(0, at - 1)])]
+        near += [replace(old, mesh=self._mesh(x)) for x in self._shapes if self._is_near(old.mesh.shape, x)]
+        near += [replace(old, update=x) for x in reversed(UPDATES)] + [replace(old, frozen=x) for x in FROZEN]
+        near += [replace(old, microbatches=counts[min(at + 1, len(counts) - 1)])] * (stages > 1)
         # Recomputing and microbatches both save activations, so more of one may do with fewer of the other.
-        fewest = way.microbatches if _stages(way.sizes) > 1 else counts[0]
-        ways += [way._replace(recompute=level, microbatches=fewest) for level in self._levels]
-        for other in ways:
-            if _stages(other.sizes) > _stages(way.sizes):
-                wanted = max(other.microbatches or 1, _MICROBATCHES_A_STAGE * _stages(other.sizes))
-                other = other._replace(microbatches=wanted)
-            elif _stages(other.sizes) == 1 < _stages(way.sizes):
-                other = other._replace(microbatches=1)
-            yield self._nearest(other)
+        fewest = old.microbatches if stages > 1 else counts[0]
+        for new in near + [replace(old, recompute=level, microbatches=fewest) for level in self._levels]:
+            if _stages(new) > stages:
+                new = replace(new, microbatches=max(new.microbatches or 1, _MICROBATCHES_A_STAGE * _stages(new)))
+            yield self._nearest(replace(new, microbatches=1) if _stages(new) == 1 < stages else new)
 
-    def leaner(self, way: Way, price: Price, room: float) -> Way | None:
-        """The next thing to try for a way that has only `room` for what it holds beside the state."""
+    def leaner(self, old: Strategy, price: Cost, room: float) -> Strategy | None:
+        """The next thing to try for a strategy that has only `room` for what it holds beside the state."""
         spare = room - price.gathered_bytes
         times = price.activation_bytes / spare if spare > 0 else math.inf
-        more = [count for count in self._counts(way.sizes) if count and count > (way.microbatches or 1)]
-        enough = [count for count in more if count >= times * (way.microbatches or 1)]
-        levels = self._levels[self._levels.index(way.recompute) + 1 :]
-        weights = [way._replace(frozen="sharded")]
-        weights += [way._replace(update=update) for update in _UPDATES[_UPDATES.index(way.update) + 1 :]]
-        activations = [way._replace(microbatches=count) for count in enough[:1]]
-        activations += [way._replace(recompute=level) for level in (levels[::-1] if 3 < times < math.inf else levels)]
-        activations += [way._replace(microbatches=count) for count in more[-1:]]
-        on_host = [way._replace(on_host=True)] * bool(self._slots)
-        if room <= 0:
-            ways = weights + on_host
-        else:
-            ways = (weights + activations if spare < room / 2 else activations + weights) + on_host
-        return next((other for other in map(self._nearest, ways) if other != way), None)
+        more = [count for count in self._counts(old.mesh.shape) if count and count > (old.microbatches or 1)]
+        enough = [count for count in more if count >= times * (old.microbatches or 1)]
+        levels = self._levels[self._levels.index(old.recompute) + 1 :]
+        weights = [replace(old, frozen="sharded")]
+        weights += [replace(old, update=update) for update in UPDATES[UPDATES.index(old.update) + 1 :]]
+        activations = [replace(old, microbatches=count) for count in enough[:1]]
+        activations += [replace(old, recompute=level) for level in (levels[::-1] if 3 < times < math.inf else levels)]
+        activations += [replace(old, microbatches=count) for count in more[-1:]]
+        tries = weights if room <= 0 else weights + activations if spare < room / 2 else activations + weights
+        on_host = [replace(old, slots_on_host=True)] * bool(self._slots)
+        return next((new for new in map(self._nearest, tries + on_host) if new != old), None)
 
-    def _nearest(self, way: Way) -> Way:
-        """With each choice that the request or the mesh does not allow replaced."""
-        request, work, shape = self._request, self._work, dict(way.sizes)
-        spread = {*self._batch_axes(way.sizes), "seq"} if self._owns_batch else shape.keys() - OPTIONAL_AXES
+    def _nearest(self, old: Strategy) -> Strategy:
+        """With each choice that the user or the mesh does not allow replaced."""
+        fixed, work, shape = self._fixed, self._work, old.mesh.shape
+        spread = {*self._batch_axes(shape), "seq"} if self._owns_batch else shape.keys() - OPTIONAL_AXES
         is_spread = any(shape.get(axis, 1) > 1 for axis in spread)
-        update = way.update if is_spread else "replicated"
-        is_hybrid = "replica" in self._batch_axes(way.sizes) and request.mesh is None
+        update = old.update if is_spread else "replicated"
+        is_hybrid = "replica" in self._batch_axes(shape) and "mesh" not in fixed
         if (update == "layerwise" and not work.has_layers) or (update == "replicated" and is_hybrid):
             update = "sharded"
-        update = request.update or update
-        frozen = request.frozen or (way.frozen if work.frozen and is_spread and update != "replicated" else "sharded")
-        count = min(self._counts(way.sizes), key=lambda count: abs(math.log((count or 1) / (way.microbatches or 1))))
-        level = way.recompute if way.recompute in self._levels else self._levels[0]
-        return Way(way.sizes, update, frozen, count, level, way.on_host)
+        update = fixed.get("update", update)
+        frozen = fixed.get("frozen", old.frozen if work.frozen and is_spread and update != "replicated" else "sharded")
+        count = min(self._counts(shape), key=lambda count: abs(math.log((count or 1) / (old.microbatches or 1))))
+        level = old.recompute if old.recompute in self._levels else self._levels[0]
+        return replace(old, update=update, frozen=frozen, microbatches=count, recompute=level)
 
-    def _counts(self, sizes: Sizes) -> Sequence[int | None]:
+    def _mesh(self, shape: Shape) -> Mesh:
+        return self._meshes(tuple(shape.items()))
+
+    def _counts(self, shape: Shape) -> Sequence[int | None]:
         """Of microbatches: each that leaves the replicas equal shares."""
         if self._problem.obstacle:
             return [None if self._problem.counts[1:] else self._problem.counts[0]]
-        if self._request.microbatches or not self._problem.microbatches:
-            return [self._request.microbatches]
-        return [1, *(n for n in _divisors(self._rows)[1:] if self._rows // n % self._replicas(sizes) == 0)]
+        if "microbatches" in self._fixed or not self._problem.microbatches:
+            return [self._fixed.get("microbatches")]
+        return [1, *(n for n in _divisors(self._rows)[1:] if self._rows // n % self._replicas(shape) == 0)]
 
-    def _batch_axes(self, sizes: Sizes) -> tuple[str, ...]:
-        own = [axis for axis in ("replica", "data", "expert") if axis != "replica" or axis not in self._request.axes]
-        return tuple(axis for axis in (own if self._owns_batch else [self._batch_axis]) if axis in dict(sizes))
+    def _batch_axes(self, shape: Shape) -> tuple[str, ...]:
+        own = [axis for axis in ("replica", "data", "expert") if axis != "replica" or axis not in self._named]
+        return tuple(axis for axis in (own if self._owns_batch else [self._batch_axis]) if axis in shape)
 
-    def _replicas(self, sizes: Sizes) -> int:
-        return math.prod(dict(sizes)[axis] for axis in self._batch_axes(sizes))
+    def _replicas(self, shape: Shape) -> int:
+        return math.prod(shape[axis] for axis in self._batch_axes(shape))
 
-    def _allowed_meshes(self) -> list[Sizes]:
+    def _allowed_shapes(self) -> list[Shape]:
         """Those with most replicas first."""
-        request, replicas = self._request, self._problem.replicas
-        meshes = [tuple(request.mesh.items())] if request.mesh else list(self._splits())
-        meshes = [sizes for sizes in meshes if replicas in (None, self._replicas(sizes))]
+        replicas, meshes = self._problem.replicas, [self._fixed["mesh"]] if "mesh" in self._fixed else self._splits()
+        meshes = [shape for shape in meshes if replicas in (None, self._replicas(shape))]
         if not meshes:
             raise ValueError(
                 f"An on_read variable in the state has {replicas} replicas, and no mesh that was tried has "
                 "that many. Create it for another mesh, or give mesh=."
             )
-        busy = [sizes for sizes in meshes if self._replicas(sizes) <= (self._rows or math.inf)]
+        busy = [shape for shape in meshes if self._replicas(shape) <= (self._rows or math.inf)]
 
-        def order(sizes: Sizes) -> tuple[int, ...]:
-            return tuple(-dict(sizes).get(axis, 1) for axis in (self._batch_axis, "model", "seq"))
+        def order(shape: Shape) -> tuple[int, ...]:
+            return tuple(-shape.get(axis, 1) for axis in (self._batch_axis, "model", "seq"))
 
         return sorted(busy or meshes, key=order)
 
-    def _splits(self) -> Iterator[Sizes]:
+    def _splits(self) -> Iterator[Shape]:
         """Every split of all the devices between the axes that have a use."""
-        request, proposed, everything = self._request, self.proposal.limits, self._devices
-        limits = dict.fromkeys(request.axes, everything)
-        if request.layouts is None:
+        proposed, everything, required = self.proposal.limits, self._devices, self._required
+        limits = dict.fromkeys(self._named, everything)
+        if self._given.layouts is None:
             limits = {axis: proposed[axis] for axis in ("stage", "expert", "model") if axis in proposed} | limits
             if not self._problem.microbatches:
                 limits.pop("stage", None)
         if self._owns_batch:
-            is_hybrid = 1 < self._islands < everything and request.update != "replicated"
+            is_hybrid = 1 < self._islands < everything and self._fixed.get("update") != "replicated"
             limits = {"replica": self._islands if is_hybrid else 1, "seq": proposed.get("seq", 1)} | limits
         depths = DEPTHS | {self._batch_axis: DEPTHS["data"]}
-        axes, required = sorted(limits, key=lambda axis: depths.get(axis, 0)), _required(request)
-        for shape in splits(everything, axes):
+        for shape in splits(everything, sorted(limits, key=lambda axis: depths.get(axis, 0))):
             has_replicas = shape.get("replica", 1) > 1 and "replica" not in required
             if has_replicas and (self._islands % shape["replica"] or shape[self._batch_axis] == 1):
                 continue
             if all(size <= limits[axis] for axis, size in shape.items()):
-                yield tuple((axis, size) for axis, size in shape.items() if size > 1 or axis in required)
+                yield {axis: size for axis, size in shape.items() if size > 1 or axis in required}
 
-    def _is_near(self, old: Sizes, new: Sizes) -> bool:
+    def _is_near(self, one: Shape, other: Shape) -> bool:
         """One axis gives another a prime factor, or enough for it to count the hosts."""
-        one, other = dict(old), dict(new)
-        ratios = {axis: other.get(axis, 1) / one.get(axis, 1) for axis in one | other}
+        ratios = {axis: other.get(axis, 1) / one.get(axis, 1) for axis in (*one, *other)}
         changed = sorted((axis for axis in ratios if ratios[axis] != 1), key=ratios.__getitem__)
         if len(changed) != 2 or not ratios[changed[1]].is_integer():
             return False
@@ -254,12 +200,8 @@ def splits(total: int, axes: Sequence[str]) -> Iterator[dict[str, int]]:
         yield from ({axes[0]: size, **rest} for rest in splits(total // size, axes[1:]))
 
 
-def _required(request: Request) -> list[str]:
-    return [axis for axis in request.axes if axis not in OPTIONAL_AXES]
-
-
-def _stages(sizes: Sizes) -> int:
-    return dict(sizes).get("stage", 1)
+def _stages(strategy: Strategy) -> int:
+    return strategy.mesh.shape.get("stage", 1)
 
 
 @cache

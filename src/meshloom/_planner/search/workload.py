@@ -2,32 +2,40 @@
 
 from collections.abc import Mapping
 
+from jax.sharding import AbstractMesh
+
+from meshloom._compiler.axes import MeshAxes
 from meshloom._compiler.embeddings.in_place import replaced_tables
+from meshloom._compiler.embeddings.lookups import look_up_first
 from meshloom._compiler.embeddings.updates import update_rows
+from meshloom._compiler.embeddings.writes import WRITE_ROWS
+from meshloom._compiler.module import Module, Port
 from meshloom._compiler.place.partials import has_layers
-from meshloom._compiler.place.partition import Roles, Wish, reduced_axes
-from meshloom._compiler.place.propagation import Start, propagate
-from meshloom._graph.dimensions import Strands
+from meshloom._compiler.place.partition import Constraint, Facts
+from meshloom._compiler.place.propagation import propagate
 from meshloom._graph.graph import Graph, Node, Value
 from meshloom._graph.placement import Placement
-from meshloom._graph.rules.indexing import WRITE_ROWS
 from meshloom._layout.formats import Format, split_dim
+from meshloom._layout.mesh import Mesh
 
 
 class Workload:
     def __init__(self, graph: Graph, inputs: Mapping[Value, Format], axis: str) -> None:
         """`inputs` are the leaves of the batch, which the compiler follows as if `axis` had two devices."""
-        starts = {value: Start(_followed(format, axis), is_batch=True) for value, format in inputs.items()}
-        state = graph.outputs[: len(graph.inputs) - len(inputs)]
-        wishes = {value: Wish(Placement.whole(value.shape).dims, "the state") for value in state}
-        found = propagate(graph, Roles.of({axis: 2}, [axis]), starts, wishes)
-        self.graph, self.strands = graph, Strands(graph, found.factors)
-        placed = {**found.placements, **{value: start.placement for value, start in starts.items()}}
+        state = graph.inputs[: len(graph.inputs) - len(inputs)]
+        starts = {value: Facts(Placement.whole(value.shape)) for value in state}
+        starts |= {value: Facts(_followed(format, axis), of_batch=True) for value, format in inputs.items()}
+        ends = {
+            new: Constraint(starts[old].placement.dims, ("",)) for old, new in zip(state, graph.outputs, strict=False)
+        }
+        found = propagate(graph, MeshAxes.of(AbstractMesh((2,), (axis,)), [axis]), list(starts.values()), ends)
+        self.graph, self.strands = graph, found.strands
+        placed = {value: facts.placement for value, facts in (found.facts | starts).items()}
         split = ((format.shape, split_dim(format.spec, [axis])) for format in inputs.values())
         self.examples = max((shape[dim] for shape, dim in split if dim is not None), default=0)
         self.rows = {v: dim for v, where in placed.items() if (dim := split_dim(where.dims, [axis])) is not None}
         """The dimension that counts examples, in each value that has one."""
-        self._sums = {node for node, choice in found.choices.items() if reduced_axes(choice)}
+        self._sums = {node for node, each in found.splits.items() if each.reduced}
         self.runs = dict(graph.runs())
         self.weights, self.stacks = self._find_weights()
         """The state that meets the batch, and the part of it that a scan takes a layer at a time."""
@@ -56,9 +64,13 @@ class Workload:
 
 
 def _updated_by_rows(graph: Graph) -> set[Value]:
-    trial = graph.copy()
-    update_rows(trial, {value: Placement.whole(value.shape) for value in graph.inputs}, {}, "cpu")
-    return {table for node in trial.nodes if node.name == WRITE_ROWS for table in replaced_tables(node)}
+    mesh = Mesh("data:1").jax_mesh
+    trial = Module(
+        graph.copy(), MeshAxes.of(mesh), [Port(Format.whole(x.shape, x.dtype, mesh)) for x in graph.inputs], []
+    )
+    look_up_first(trial)
+    update_rows(trial)
+    return {table for node in trial.graph.nodes if node.name == WRITE_ROWS for table in replaced_tables(node)}
 
 
 def _followed(format: Format, axis: str) -> Placement:

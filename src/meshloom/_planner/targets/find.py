@@ -11,14 +11,12 @@ import jax
 from meshloom import _cluster
 from meshloom._base.axes import MAX_DEVICES
 from meshloom._cluster.environment import memory_bytes
+from meshloom._compiler.backends import backend_of
 from meshloom._planner.targets.chips import Chip, Rates
-from meshloom._planner.targets.gpus import GPUS, MOST_IN_A_HOST, absent_gpus, pinned_bytes
+from meshloom._planner.targets.gpus import GPUS, MOST_IN_A_HOST, absent_gpus, positive_setting
 from meshloom._planner.targets.measure import LAUNCH_SECONDS, TO_HOST, assume, measure, processes_here
 from meshloom._planner.targets.tpus import TPUS, absent_tpus, share_of_chip
 from meshloom._topology.topology import Topology
-
-# Assumed: the makers give none.
-_NETWORK_HOP_SECONDS = {"gpu": 5e-6, "tpu": 1e-5}
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,8 @@ class Target:
 
     def host_room(self) -> float:
         """The bytes that one device may keep in its host's memory."""
-        room = pinned_bytes() if self.devices[0].platform == "gpu" else math.inf
+        pinned = backend_of(self.devices[0]).pinned
+        room = int(positive_setting(pinned[:1], pinned[1])) << 30 if pinned else math.inf
         if self.name == "local":
             room = min(room, memory_bytes())
         if self.chip is None:
@@ -41,11 +40,9 @@ class Target:
     def rates(self) -> Rates:
         if self.chip is None:
             return measure(tuple(self.devices))
-        platform = self.devices[0].platform
-        # A GPU multiplies float32 as TF32, at half the rate, and a TPU as bfloat16.
-        flops = {4: self.chip.flops / 2} if platform == "gpu" else {}
-        hop, to_host = _NETWORK_HOP_SECONDS.get(platform), None if platform == "cpu" else self.host_bandwidth
-        return Rates(self.chip, flops, LAUNCH_SECONDS, network_hop_seconds=hop, host_bandwidth=to_host)
+        backend = backend_of(self.devices[0])
+        flops, to_host = {4: self.chip.flops * backend.float32_rate}, None if backend.is_host else self.host_bandwidth
+        return Rates(self.chip, flops, LAUNCH_SECONDS, {}, 0, backend.network_hop_seconds, to_host)
 
 
 def find_target(name: str) -> Target:

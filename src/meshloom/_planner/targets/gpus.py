@@ -17,7 +17,6 @@ MOST_IN_A_HOST = 8
 _MOST_SHARE = 0.9
 # What XLA's allocators take unless these variables say otherwise.
 _SHARE_VARIABLES, _DEFAULT_SHARE = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"), 0.75
-PINNED_VARIABLE, _DEFAULT_PINNED_GIB = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64
 
 
 class Gpu(NamedTuple):
@@ -70,11 +69,6 @@ def absent_gpus(name: str, gpu: Gpu, hosts: int, each: int) -> list[jax.Device]:
     return list(found.devices)
 
 
-def pinned_bytes() -> int:
-    """What all the GPUs of one process may keep in the host's memory."""
-    return int(_setting([PINNED_VARIABLE], _DEFAULT_PINNED_GIB)) << 30
-
-
 def memory_notes(target: str, peak_bytes: int, fits: bool) -> list[str]:
     """For the first candidate, if it needs more than JAX takes by default, and more could be had."""
     gpu = GPUS.get(target.partition(":")[0])
@@ -89,10 +83,10 @@ def memory_notes(target: str, peak_bytes: int, fits: bool) -> list[str]:
 
 
 def _granted_share() -> float:
-    return _setting(_SHARE_VARIABLES, _DEFAULT_SHARE)
+    return positive_setting(_SHARE_VARIABLES, _DEFAULT_SHARE)
 
 
-def _setting(variables: Sequence[str], default: float) -> float:
+def positive_setting(variables: Sequence[str], default: float) -> float:
     for name in variables:
         if text := os.environ.get(name):
             with suppress(ValueError):

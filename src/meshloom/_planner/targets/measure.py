@@ -13,12 +13,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom import _cluster
 from meshloom._cluster.environment import core_count, machine, memory_bytes
-from meshloom._compiler.lower.collectives import Links, Transfer, pass_round
-from meshloom._compiler.place.partition import Roles
+from meshloom._compiler.axes import MeshAxes
+from meshloom._compiler.backends import backend_of
 from meshloom._compiler.place.reshard import Move
 from meshloom._layout.mesh import auto_mesh
 from meshloom._layout.transfer import place
-from meshloom._planner.cost.network import hops_and_bytes, island_of
+from meshloom._planner.cost.network import hops_and_bytes
 from meshloom._planner.targets.chips import Chip, Rates
 from meshloom._planner.targets.tpus import TPUS, generation_of, share_of_chip
 from meshloom._state.program import Program
@@ -43,8 +43,9 @@ Run = Callable[[], Any]
 @cache
 def measure(devices: tuple[jax.Device, ...]) -> Rates:
     """All devices work at once, since those of a CPU share its cores, and those of a host its network."""
+    island_of, is_cpu = backend_of(devices[0]).island_of, backend_of(devices[0]).is_host
     islands = len(set(map(island_of, devices)))
-    inside, is_cpu = len(devices) // islands, devices[0].platform == "cpu"
+    inside = len(devices) // islands
     ordered = np.array(sorted(devices, key=island_of)[: islands * inside]).reshape(islands, inside)
     bench = _Bench(auto_mesh(ordered, ("far", "near")), 1 if is_cpu else 8)
     times = _take_turns(bench.runs())
@@ -59,7 +60,7 @@ def measure(devices: tuple[jax.Device, ...]) -> Rates:
         flops[width] = bench.layer_flops / max(taken - traffic, taken / 2)
     links: dict[str, tuple[float, float]] = {}
     shares: dict[tuple[str, bool], float] = {}
-    for axis, count in bench.links.sizes.items():
+    for axis, count in bench.axes.sizes.items():
         hop, rates = min(times[f"{axis} chain"]) / _CHAIN, dict[str, float]()
         for trial, kinds in _TRIALS.items():
             hops, sent = map(
@@ -81,7 +82,7 @@ def measure(devices: tuple[jax.Device, ...]) -> Rates:
 
 def assume(devices: Sequence[jax.Device]) -> Chip:
     """Typical figures, for a process that plans without the others."""
-    if devices[0].platform != "cpu":
+    if not backend_of(devices[0]).is_host:
         known = generation_of(devices[0]) in TPUS
         return share_of_chip(devices) if known else Chip(_memory(devices), 200e12, 2e12, 100e9, 2e-6, "assumed")
     share = core_count() / jax.local_device_count()
@@ -139,7 +140,7 @@ def _take_turns(runs: Mapping[str, Run]) -> dict[str, list[float]]:
 
 
 def _memory(devices: Sequence[jax.Device]) -> int:
-    if devices[0].platform == "cpu":
+    if backend_of(devices[0]).is_host:
         return memory_bytes() // jax.local_device_count()
     return min(device.memory_stats()["bytes_limit"] for device in jax.local_devices())
 
@@ -149,7 +150,7 @@ class _Bench:
 
     def __init__(self, mesh: jax.sharding.Mesh, scale: int) -> None:
         self._mesh, self._scale = mesh, scale
-        self.links = Links.of(mesh, Roles.of(mesh.shape, mesh.axis_names))
+        self.axes = MeshAxes.of(mesh, mesh.axis_names)
         rows, inner, columns = self._layer = [size * scale for size in _LAYER]
         self.layer_flops = 3 * 2 * rows * inner * columns
         self.layer_elements = 3 * (rows * inner + inner * columns + rows * columns)
@@ -157,7 +158,7 @@ class _Bench:
 
     def message(self, axis: str) -> int:
         """The elements of an array that is sent along it."""
-        count = self.links.sizes[axis]
+        count = self.axes.sizes[axis]
         return _MESSAGE_ELEMENTS * self._scale**2 // count * count
 
     def runs(self) -> dict[str, Run]:
@@ -167,13 +168,13 @@ class _Bench:
 
         streams = [(_STREAM_ELEMENTS * self._scale**2,)] * _STREAMS
         runs = {}
-        if "far" in self.links.sizes:
+        if "far" in self.axes.sizes:
             # First, and so just after the pause between two rounds.
             runs["burst"] = self._on_tiles(partial(self._send, "far", ["exchange"]), np.float32, (_BURST_ELEMENTS,))
         runs["stream"] = self._on_tiles(lambda *xs: [0.5 * x + 1e-3 for x in xs], np.float32, *streams)
         for width, dtype in _DTYPES.items():
             runs[f"layer {width}"] = self._on_tiles(layer, dtype, self._layer[:2], self._layer[1:])
-        for axis in self.links.sizes:
+        for axis in self.axes.sizes:
             runs[f"{axis} chain"] = self._on_tiles(partial(self._send, axis, ["exchange"] * _CHAIN), np.float32, (8,))
             for trial, kinds in _TRIALS.items():
                 send = partial(self._send, axis, kinds * 2)
@@ -182,13 +183,14 @@ class _Bench:
 
     def _send(self, axis: str, kinds: Sequence[str], array: jax.Array) -> list[jax.Array]:
         """By the compiler's own collectives, one after another."""
-        count = self.links.sizes[axis]
+        count, group = self.axes.sizes[axis], backend_of(self._mesh.devices.flat[0]).group(self.axes, (axis,))
         for kind in kinds:
             if kind == "exchange":
-                array = pass_round((axis,), self.links, 1, array)
+                array = group.pass_round(1, array)
             else:
                 length = {"reduce_scatter": len(array) // count, "all_gather": len(array) * count}.get(kind, len(array))
-                (array,) = Transfer((Move(kind, (axis,), count, array.shape, (length,)),), ("",), self.links)(array)
+                move = Move(kind, (axis,), count, array.shape, (length,), wire=array.dtype)
+                (array,) = group.send([move], array)
                 array = array if kind == "all_gather" else array / count
         return [array]
 

@@ -110,6 +110,8 @@ def read_refusal(message: str) -> tuple[int, int] | None:
 
 def count_cycles(text: str) -> int:
     """The TPU compiler's estimate for one step of a compiled program. Kernels and collectives carry none."""
+    if "estimated_cycles" not in text:
+        return 0
     # Where it has no estimate, the compiler gives the largest integer.
     found = ((re.search(r'"estimated_cycles":"(\d{1,15})"', x.text), x) for x in instructions(text))
     return sum(int(match[1]) * x.runs for match, x in found if match and "tpu_custom_call" not in x.text)

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from meshloom._base.paths import flatten_with_paths
+from meshloom._compiler.backends import backend_of
 from meshloom._graph.factors import Dim, Factor, Factors, Kind, Tiles
 from meshloom._graph.graph import Node
 from meshloom._graph.kernels import Kernel, call, varying_alike
@@ -67,9 +68,10 @@ class _Experts(Kernel):
         return [jax.ShapeDtypeStruct(x.shape, x.dtype if i > 1 and x.dtype == jnp.bfloat16 else "f4") for i, x in made]
 
     def compute(self, platform: str, *operands: jax.Array) -> Sequence[jax.Array]:
-        mix = partial(self._mix, _by_kernel if platform == "tpu" else _by_ragged_dot)
+        has_kernel = backend_of(platform).skips_groups
+        mix = partial(self._mix, _by_kernel if has_kernel else _by_ragged_dot)
         # Products of bfloat16 are exact at the default precision, and a TPU's kernels refuse any other for them.
-        is_default = platform == "tpu" and operands[0].dtype == jnp.bfloat16
+        is_default = has_kernel and operands[0].dtype == jnp.bfloat16
         with jax.default_matmul_precision(None if is_default else self.precision):
             found = jax.vjp(mix, *operands[:-1])[1](operands[-1]) if self.backward else [mix(*operands)]
         return [x.astype(like.dtype) for x, like in zip(found, self.results(*operands), strict=True)]

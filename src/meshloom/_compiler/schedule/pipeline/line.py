@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from meshloom._compiler.lower.collectives import Links, Transfer
+from meshloom._compiler.lower.collectives import Group
+from meshloom._compiler.lower.operations import sends_along, zeros_node
 from meshloom._compiler.place.reshard import Move
-from meshloom._compiler.schedule.pipeline.branches import run_every_branch
+from meshloom._compiler.prepare.selects import as_selects
 from meshloom._graph.graph import Graph, Node, Value
-from meshloom._graph.placement import parts
-from meshloom._layout.formats import zeros
 
 INDEX = Value((), np.dtype(np.int32))
 
@@ -22,14 +21,13 @@ INDEX = Value((), np.dtype(np.int32))
 class Line:
     """Every stage runs every node, so that no collective on another axis can be left waiting."""
 
-    axes: tuple[str, ...]
-    links: Links
+    group: Group
     cause: str
     nodes: list[Node] = field(default_factory=list)
 
     @property
     def count(self) -> int:
-        return parts(self.axes, self.links.sizes)
+        return self.group.parts
 
     def places(self, scan: Node) -> tuple[int, ...]:
         """For each stage, how many come before it."""
@@ -37,7 +35,7 @@ class Line:
 
     def own(self, table: Sequence[Any]) -> Any:
         """Traced: this stage's entry."""
-        return table[0] if len(set(table)) == 1 else jnp.asarray(np.array(table))[lax.axis_index(self.axes)]
+        return table[0] if len(set(table)) == 1 else jnp.asarray(np.array(table))[self.group.index()]
 
     def add(self, name: str, fn: Callable[..., Any], inputs: Sequence[Value], like: Value) -> Value:
         def run(*arrays: Any) -> list[Any]:
@@ -48,14 +46,15 @@ class Line:
         return self.nodes[-1].outputs[0]
 
     def zeros(self, like: Value) -> Value:
-        return self.add("zeros", lambda: zeros(like.shape, like.dtype), [], like)
+        self.nodes.append(zeros_node(like.like()))
+        return self.nodes[-1].outputs[0]
 
     def counting(self, start: int, stop: int) -> Value:
         return self.add("iota", lambda: lax.iota(np.int32, stop - start) + start, [], stack_of(stop - start, INDEX))
 
     def either(self, stages: Collection[int], value: Value, otherwise: Value) -> Value:
         table = [stage in stages for stage in range(self.count)]
-        return self.add("select_n", lambda a, b: select(self.own(table), a, b), [value, otherwise], value)
+        return self.add("select_n", lambda a, b: jnp.where(self.own(table), a, b), [value, otherwise], value)
 
     def only_on(self, stages: Collection[int], value: Value) -> Value:
         return value if len(stages) == self.count else self.either(stages, value, self.zeros(value))
@@ -71,8 +70,8 @@ class Line:
     def _send(self, kind: str, value: Value, shift: int = 0) -> Value:
         if not value.size:
             return value
-        move = Move(kind, self.axes, self.count, value.shape, value.shape, shift=shift)
-        self.nodes.append(Node(kind, [value], [value.like()], Transfer((move,), (self.cause,), self.links)))
+        move = Move(kind, self.group.axes, self.count, value.shape, value.shape, shift=shift)
+        self.nodes.append(self.group.node(move, value, "activation" if shift else "partial sum", self.cause))
         return self.nodes[-1].outputs[0]
 
     def run_own_slices(self, scan: Node) -> None:
@@ -80,11 +79,9 @@ class Line:
         (body,), length, whole = scan.bodies, scan.params["length"], scan.params["whole_length"]
         if scan.carries and length * self.count > whole:
             flags, flag = Value((length,), np.dtype(bool)), Value((), np.dtype(bool))
-            real = self.add(
-                "lt", lambda: lax.iota(np.int32, length) < whole - length * lax.axis_index(self.axes), [], flags
-            )
+            real = self.add("lt", lambda: lax.iota(np.int32, length) < whole - length * self.group.index(), [], flags)
             inner = replace(self, nodes=list(body.nodes))
-            ends = [inner.add("select_n", select, [flag, end, top], top) for _, top, end, _ in scan.carried()]
+            ends = [inner.add("select_n", jnp.where, [flag, end, top], top) for _, top, end, _ in scan.carried()]
             body = Graph([*body.inputs, flag], inner.nodes, [*ends, *body.outputs[scan.carries :]])
             scan = replace(scan, inputs=[*scan.inputs, real], bodies=[body])
         self.nodes.append(replace(scan, stages=()))
@@ -98,9 +95,15 @@ class Line:
         return lasts
 
 
+def run_every_branch(graph: Graph) -> None:
+    """Where a branch has a collective, run them all and select. An exchange on any axis waits for every device."""
+
+    def opened(node: Node) -> list[Node] | None:
+        sends = node.name == "cond" and any(sends_along(each) or each.traits.collective for each in node.walk())
+        return as_selects(node) if sends else None
+
+    graph.rewrite(opened)
+
+
 def stack_of(length: int, value: Value) -> Value:
     return Value((length, *value.shape), value.dtype)
-
-
-def select(condition: Any, one: Any, other: Any) -> Any:
-    return jnp.where(condition, one, other)

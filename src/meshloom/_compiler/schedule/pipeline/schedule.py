@@ -1,44 +1,32 @@
 """Rewrite a device's program so that its staged scans run: as a pipeline where a loop allows, or else in turns."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import jax.numpy as jnp
 from jax import lax
 
-from meshloom._compiler.lower.collectives import Links
+from meshloom._compiler.module import Module
 from meshloom._compiler.place.stages import find_obstacle
-from meshloom._compiler.schedule.pipeline.branches import run_every_branch
-from meshloom._compiler.schedule.pipeline.line import INDEX, Line, select
+from meshloom._compiler.schedule.pipeline.line import INDEX, Line, run_every_branch
 from meshloom._compiler.schedule.pipeline.ticks import Ticks
-from meshloom._compiler.schedule.pipeline.timing import find_varying
 from meshloom._graph.graph import Graph, Node, Value, prune, substitute
 from meshloom._graph.lines import source_line
-from meshloom._graph.placement import Placement
 
 
-@dataclass
-class Schedule:
-    bubble: float | None = None
-    """The share of the time in staged scans for which a stage has nothing to do, at worst."""
-    notes: list[str] = field(default_factory=list)
-
-
-def schedule(graph: Graph, placements: Mapping[Value, Placement], links: Links) -> Schedule:
-    """`placements` has those of the tiles."""
-    staged = {node.stages for node in graph.walk() if node.stages}
-    scheduler = _Scheduler(links, {axes: find_varying(graph, placements, axes) for axes in staged})
-    if staged:
-        scheduler.visit(graph, "Compute the gradients with meshloom.accumulate, with more microbatches than stages")
-        prune(graph)
-    return scheduler.found
+def run_stages(module: Module) -> None:
+    """Have microbatches flow through the stages of a scan, or else have the stages take turns."""
+    if any(node.stages for node in module.graph.walk()):
+        remedy = "Compute the gradients with meshloom.accumulate, with more microbatches than stages"
+        _Scheduler(module).visit(module.graph, remedy)
+        prune(module.graph)
 
 
 class _Scheduler:
-    def __init__(self, links: Links, varying: Mapping[tuple[str, ...], set[Value]]) -> None:
-        self.links, self.varying, self.found = links, varying, Schedule()
+    def __init__(self, module: Module) -> None:
+        self.module, self.notes = module, 0
 
     def visit(self, graph: Graph, remedy: str) -> None:
         nodes: list[Node] = []
@@ -65,16 +53,18 @@ class _Scheduler:
         substitute(graph, aliases)
 
     def line(self, scan: Node, nodes: list[Node]) -> Line:
-        return Line(scan.stages, self.links, f"the stages of {source_line(scan.source)}", nodes)
+        return Line(self.module.group(scan.stages), f"the stages of {source_line(scan.source)}", nodes)
 
     def record(self, bubble: float, what: str, remedy: str = "") -> None:
-        self.found.bubble = max(bubble, self.found.bubble or 0)
-        self.found.notes.append(f"{what}, and each waits for {bubble:.0%} of the time (the bubble).{remedy}")
+        self.module.bubble, self.notes = max(bubble, self.module.bubble or 0), self.notes + 1
+        self.module.notes.insert(
+            self.notes - 1, f"{what}, and each waits for {bubble:.0%} of the time (the bubble).{remedy}"
+        )
 
     def pipeline(self, loop: Node, line: Line) -> list[Value]:
-        (body,), varying = loop.bodies, self.varying[line.axes]
+        (body,) = loop.bodies
         # Ticks order the work themselves, and a barrier would make weights wait in rings with the activations.
-        barriers = [node for node in body.nodes if node.is_barrier]
+        barriers = [node for node in body.nodes if node.traits.barrier]
         substitute(body, {new: old for x in barriers for new, old in zip(x.outputs, x.inputs, strict=True)})
         nodes = [node for node in body.nodes if node not in barriers]
         for position, node in enumerate(nodes):
@@ -82,11 +72,13 @@ class _Scheduler:
             for inner in node.bodies:
                 self.visit(inner, "They are inside another loop or a branch, so microbatches cannot flow through them")
         body.nodes = nodes
-        loop = _with_carries_only(loop, line, varying)
+        loop = _with_carries_only(loop, line)
         updates = _updates(loop)
         rest = [node for node in loop.bodies[0].nodes if not any(node in update for update in updates)]
-        results, bubble = Ticks(line, loop, varying).write(rest, [list(update) for update in updates])
-        self.record(bubble, f"{loop.trips} microbatches flow through {line.count} stages along {'+'.join(line.axes)}")
+        results, bubble = Ticks(line, loop).write(rest, [list(update) for update in updates])
+        self.record(
+            bubble, f"{loop.trips} microbatches flow through {line.count} stages along {'+'.join(line.group.axes)}"
+        )
         return results
 
 
@@ -122,7 +114,7 @@ def _updates(loop: Node) -> list[dict[Node, None]]:
     return updates
 
 
-def _with_carries_only(loop: Node, line: Line, varying: set[Value]) -> Node:
+def _with_carries_only(loop: Node, line: Line) -> Node:
     """The same loop, which reads and writes its stacks by the number of the round."""
     (body,), number, inner = loop.bodies, INDEX.like(), replace(line, nodes=[])
     take = partial(lax.dynamic_index_in_dim, keepdims=False)
@@ -136,8 +128,6 @@ def _with_carries_only(loop: Node, line: Line, varying: set[Value]) -> Node:
         tops.append(stack.like())
         put = partial(lax.dynamic_update_index_in_dim, axis=0)
         ends.append(inner.add("dynamic_update_slice", put, [tops[-1], piece, number], stack))
-        if stack in varying:
-            varying.add(ends[-1])
     return replace(loop, inputs=firsts, bodies=[Graph([*tops, number], inner.nodes, ends)], carries=len(tops))
 
 
@@ -153,7 +143,7 @@ def _in_turns(scan: Node, line: Line) -> list[Value]:
     inner.run_own_slices(replace(scan, inputs=[*given, *scan.inputs[scan.carries :]], outputs=results))
 
     def keep(turn: Any, new: Any, old: Any) -> Any:
-        return select(turn == line.own(places), new, old)
+        return jnp.where(turn == line.own(places), new, old)
 
     stacks = list(zip(results, tops, strict=True))[scan.carries :]
     ends = results[: scan.carries] + [inner.add("select_n", keep, [turn, new, old], old) for new, old in stacks]

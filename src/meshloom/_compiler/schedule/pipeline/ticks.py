@@ -6,7 +6,7 @@ the microbatch is computed again. So forward and backward passes alternate, and 
 """
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,18 +14,21 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from meshloom._compiler.schedule.pipeline.line import INDEX, Line, select, stack_of
-from meshloom._compiler.schedule.pipeline.timing import Timing, after, communicates, terms_of
+from meshloom._compiler.schedule.pipeline.line import INDEX, Line, stack_of
+from meshloom._compiler.schedule.pipeline.timing import Timing, after, communicates, terms_of, varies
 from meshloom._graph.graph import Graph, Node, Value, copied, outer_reads
+from meshloom._graph.traits import declare
 
 # When these are left out of some ticks, their first operand stays as it is.
 _WRITES = ("write_ring", "accumulate")
+declare("write_ring", writes=1)(None)
+declare("accumulate", elementwise=True)(None)
 
 
 class Ticks:
-    def __init__(self, line: Line, loop: Node, varying: Collection[Value]) -> None:
+    def __init__(self, line: Line, loop: Node) -> None:
         """`loop` has only carries, and one slice, which is the number of the microbatch."""
-        self.outer, self.line, self.loop, self.varying = line, replace(line, nodes=[]), loop, varying
+        self.outer, self.line, self.loop, self.axes = line, replace(line, nodes=[]), loop, line.group.axes
         self.microbatches, self.all = loop.params["length"], frozenset(range(line.count))
         self.tick = INDEX.like()
         self.timings: dict[Value, Timing] = {}
@@ -47,7 +50,7 @@ class Ticks:
                 self.write_scan(node, reads)
             elif self.timings.keys().isdisjoint(reads) and self.recipes.keys().isdisjoint(reads):
                 self.line.nodes.append(node)
-            elif self.timings.keys().isdisjoint(reads) and not communicates([node], self.line.axes):
+            elif self.timings.keys().isdisjoint(reads) and not communicates([node], self.axes):
                 self.recipes.update(dict.fromkeys(node.outputs, node))
             else:
                 timing, names = self.write_nodes([node])
@@ -74,9 +77,9 @@ class Ticks:
         """Run nodes at one time: as soon as their operands are there, and on as few stages as will do."""
         made = {value for node in nodes for value in node.outputs}
         reads = [value for node in nodes for value in outer_reads(node) if value not in made and value is not top]
-        together = communicates(nodes, self.line.axes)
+        together = communicates(nodes, self.axes)
         stages, terms = self.all, []
-        if not together and not any(value in self.varying for value in made):
+        if not together and not any(varies(value, self.axes) for value in made):
             limited = [x for value in reads if (x := self.timings.get(value)) and not x.is_everywhere]
             if len(nodes) == 1 and (top is None or nodes[0].name in ("add", "add_any")):
                 terms = [nodes[0].inputs[i] for i in terms_of(nodes[0], self.timings)]
@@ -129,7 +132,7 @@ class Ticks:
 
         def accumulate(old: Any, new: Any, tick: Any) -> Any:
             number = tick - self.line.own(timing.delays)
-            return select((number >= 0) & (number < self.microbatches), new, old)
+            return jnp.where((number >= 0) & (number < self.microbatches), new, old)
 
         start = len(self.line.nodes)
         end = self.line.add("accumulate", accumulate, [top, names.get(end, end), self.tick], top)

@@ -5,12 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshloom._compiler.lower.collectives import Transfer
-from meshloom._compiler.lower.operations import OnTiles
+from meshloom._compiler.lower.operations import sends_along
 from meshloom._compiler.place.partials import linear_group
-from meshloom._compiler.place.reshard import COLLECTIVES
-from meshloom._graph.graph import Graph, Node, Value
-from meshloom._graph.placement import Placement
+from meshloom._graph.graph import Node, Value
 
 
 class Timing(NamedTuple):
@@ -40,15 +37,9 @@ def after(timings: Iterable[Timing], count: int) -> tuple[int, ...]:
     return tuple(map(max, zip((0,) * count, *(timing.delays for timing in timings), strict=True)))
 
 
-def sends_along(node: Node) -> tuple[str, ...]:
-    if isinstance(node.run, Transfer) and node.name in COLLECTIVES:
-        return node.run.moves[0].axes
-    return node.run.ring if isinstance(node.run, OnTiles) else ()
-
-
 def communicates(nodes: Sequence[Node], axes: tuple[str, ...]) -> bool:
     """Whether the stages send to each other in these nodes, and so must be at the same microbatch."""
-    return any(not set(axes).isdisjoint(sends_along(node)) for node in Graph([], list(nodes), []).walk())
+    return any(not set(axes).isdisjoint(sends_along(node)) for outer in nodes for node in outer.walk())
 
 
 def terms_of(node: Node, timings: Mapping[Value, Timing]) -> Sequence[int]:
@@ -57,8 +48,8 @@ def terms_of(node: Node, timings: Mapping[Value, Timing]) -> Sequence[int]:
     if not limited or len(node.outputs) != 1 or not node.outputs[0].is_float or node.outputs[0].dtype == np.float16:
         return ()
     first = max(limited, key=lambda i: (limited[i].is_sum, node.inputs[i].size))
-    if isinstance(node.run, Transfer):
-        group: Sequence[int] = [0] * (node.run.moves[0].combiner == "sum")
+    if node.moves:
+        group: Sequence[int] = [0] * (node.moves[0].combiner == "sum")
     else:
         group = () if node.bodies else linear_group(node, first)
     if any(node.inputs[i] is value for i in group for j, value in enumerate(node.inputs) if j not in group):
@@ -67,13 +58,6 @@ def terms_of(node: Node, timings: Mapping[Value, Timing]) -> Sequence[int]:
     return group if any(term.is_sum for term in terms) or len({term.stages for term in terms}) > 1 else ()
 
 
-def find_varying(graph: Graph, placements: Mapping[Value, Placement], axes: tuple[str, ...]) -> set[Value]:
-    """The tiles that may differ from stage to stage. One with no known placement does if its operands do."""
-    found = {tile for tile, where in placements.items() if not where.partial.union(where.axes).isdisjoint(axes)}
-    for node in graph.walk():
-        moves = isinstance(node.run, Transfer) and not set(axes).isdisjoint(node.run.moves[0].axes)
-        for position, tile in enumerate(node.outputs):
-            sources = node.inputs[position : position + 1] if node.is_barrier else node.inputs
-            if tile not in placements and (moves or node.bodies or not found.isdisjoint(sources)):
-                found.add(tile)
-    return found
+def varies(tile: Value, axes: tuple[str, ...]) -> bool:
+    """Whether it may differ from stage to stage."""
+    return tile.placement is not None and not tile.placement.partial.union(tile.placement.axes).isdisjoint(axes)
