@@ -17,7 +17,7 @@ BARE = """
 import sys
 
 sys.modules.update(dict.fromkeys(
-    "leather google.protobuf filelock huggingface_hub tokenizers tensorboardX flax orbax jinja2 psutil".split()
+    "matplotlib google.protobuf filelock huggingface_hub tokenizers tensorboardX flax orbax jinja2 psutil".split()
     + ["transformers", "pyarrow"]
 ))
 sys.argv[1:] = ["doctor", "--json"]

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import meshloom as ml
 from meshloom import Layout
-from meshloom._layout.layout import sharding_of
+from meshloom._layout.shardings import sharding_of
 
 DATA = Path(__file__).parents[1] / "data" / "placement"
 OP_SHARDINGS, DTENSOR, PARTITIONS = (

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
+from pictures import bar_widths
 
 import meshloom as ml
 from meshloom._base.repeats import fold_paths
@@ -31,8 +32,8 @@ def test_a_page_folds_layers_draws_them_to_scale_and_keeps_names_as_text():
     assert [row[0] for row in rows] == ["leaf", NAME.replace("\x1b", "\\x1b"), "layers/0..11"]
     assert rows[2][1:4] == ["12 x float32[64, 128]", "(data, -)", "192.0 KiB"]
     assert not page.findall(".//{*}img") and "\x1b" not in str(found) and "layers/0..11" in str(found)
-    widths = {box[0].text: float(box.get("width")) for box in page.findall(".//{*}rect[{*}title]")}
-    assert abs(widths["sharded: 192.0 KiB"] / widths["sharded: 64.0 KiB"] - 3) < 0.02
+    layers, other, _ = bar_widths(page, "sharded")
+    assert abs(layers / other - 3) < 0.02
     assert "all-gather along data" in "".join(page.find("{*}svg").itertext()) and len(found.leaves) == 13
 
 

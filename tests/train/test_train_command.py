@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from pictures import points_of
 from train.helpers import TEXT, assert_refused, checkpoints, losses, metrics
 
 import meshloom as ml
@@ -58,8 +59,7 @@ def test_thirty_steps_learn_and_leave_their_records(unbroken, folder):
 
     rates = [row["learning_rate"] for row in metrics(unbroken)]
     np.testing.assert_allclose([*rates[:3], rates[-1]], [1e-3, 2e-3, 3e-3, 3e-4])
-    curve = ElementTree.parse(unbroken / "loss.svg").find(".//{*}path").get("d")
-    heights = [float(height) for height in curve.split()[2::3]]
+    heights = points_of(ElementTree.parse(unbroken / "loss.svg").find(".//{*}g[@id='training']"))[:, 1]
     assert np.corrcoef(heights, losses(unbroken))[0, 1] < -0.999
 
 

@@ -1,8 +1,11 @@
 """Paragraphs, tables and bar charts, for a terminal or a notebook. Every string that is given stays text."""
 
+import io
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from html import escape
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, fromstring, tostring
 
 from meshloom._base.text import printable, table_text
 
@@ -10,8 +13,9 @@ Table = list[tuple[str, ...]]
 """The first row is the header."""
 
 # Told apart with any kind of colour vision, and on a dark page too.
-_COLOURS = ("#0072b2", "#e69f00", "#999999", "#009e73", "#cc79a7", "#56b4e9")
-_BAR_WIDTH, _LINE, _CHARACTER, _MARGIN = 340, 22, 7.3, 12
+COLOURS = ("#0072b2", "#e69f00", "#999999", "#009e73", "#cc79a7", "#56b4e9")
+SVG = "http://www.w3.org/2000/svg"
+_WIDTH_INCHES, _ROW_INCHES = 9, 0.24
 _LONGEST_LABEL = 64
 
 
@@ -33,79 +37,75 @@ def page_text(parts: Sequence[str | Table]) -> str:
 
 def page_html(parts: Sequence[str | Table], picture: str) -> str:
     """The picture comes after the first part."""
-    first, *others = (_paragraph(part) if isinstance(part, str) else _table(*part) for part in parts)
-    return f"<div>{first}{picture}{''.join(others)}</div>"
+    page = Element("div")
+    for part in parts:
+        if isinstance(part, str):
+            # Text of several lines keeps its spacing.
+            SubElement(page, "pre" if "\n" in part else "p").text = printable(part, keep="\n")
+            continue
+        table = SubElement(page, "table")
+        for number, row in enumerate(part):
+            line = SubElement(table, "tr")
+            for cell in row:
+                SubElement(line, "td" if number else "th", style="text-align:left").text = printable(cell)
+    drawing = fromstring(picture)
+    for element in drawing.iter():
+        element.tag = element.tag.rpartition("}")[2]  # HTML takes no prefix of a namespace.
+    drawing.set("xmlns", SVG)
+    page.insert(1, drawing)
+    # A notebook would take what is between two dollar signs for a formula.
+    return tostring(page, "unicode", short_empty_elements=False).replace("$", "&#36;")
 
 
 def charts_svg(*charts: Chart) -> str:
     """One under another, leaving out those with no rows."""
-    charts = tuple(chart for chart in charts if chart.rows)
-    longest = max((len(_label(name)) for chart in charts for name, _ in chart.rows), default=0)
-    left, top, shapes = round(2 * _MARGIN + longest * _CHARACTER), _MARGIN, []
-    for chart in charts:
-        shapes += _draw(chart, left, top)
-        top += (len(chart.rows) + 2) * _LINE + _MARGIN
-    legends = (sum(len(part) + 5 for part in chart.parts) * _CHARACTER + _MARGIN for chart in charts)
-    width = round(max([left + _BAR_WIDTH + 16 * _CHARACTER, *legends]))
-    size = f'width="{width}" height="{top}"'
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} viewBox="0 0 {width} {top}" role="img" '
-        f'font-family="monospace" font-size="12"><rect {size} fill="white"/>{"".join(shapes)}</svg>'
-    )
+    charts = tuple(chart for chart in charts if chart.rows) or charts[:1]
+    heights = [_ROW_INCHES * (len(chart.rows) + 3) for chart in charts]
+
+    def draw(figure: Any) -> None:
+        for chart, (axes,) in zip(
+            charts, figure.subplots(len(charts), squeeze=False, height_ratios=heights), strict=True
+        ):
+            _draw_bars(chart, axes)
+
+    return figure_svg(draw, (_WIDTH_INCHES, sum(heights)))
 
 
-def _table(header: Sequence[str], *rows: Sequence[str]) -> str:
-    def line(tag: str, cells: Sequence[str]) -> str:
-        return "<tr>" + "".join(f'<{tag} style="text-align:left">{_text(cell)}</{tag}>' for cell in cells) + "</tr>"
+def figure_svg(draw: Callable[[Any], None], inches: tuple[float, float]) -> str:
+    """What `draw` puts on a Matplotlib figure, whatever the user's own settings are. Its text stays text."""
+    from matplotlib import style
+    from matplotlib.figure import Figure
 
-    return (
-        f"<table><thead>{line('th', header)}</thead><tbody>{''.join(line('td', row) for row in rows)}</tbody></table>"
-    )
+    settings = {"svg.fonttype": "none", "svg.hashsalt": "meshloom", "text.parse_math": False, "font.size": 9}
+    with style.context(["default", settings]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The viewer's fonts draw it.
+        draw(figure := Figure(inches, layout="constrained"))
+        figure.savefig(
+            text := io.StringIO(), format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        )
+    return text.getvalue()
 
 
-def _paragraph(text: str) -> str:
-    """Text of several lines keeps its spacing."""
-    tag = "pre" if "\n" in text else "p"
-    return f"<{tag}>{_text(text)}</{tag}>"
-
-
-def _draw(chart: Chart, left: int, top: int) -> list[str]:
-    longest = max(sum(amounts) for _, amounts in chart.rows)
-    limit = chart.limit if chart.limit and chart.limit < 2 * longest else None
-    scale = _BAR_WIDTH / (max(longest, limit or 0) or 1)
-    shapes, x = [_words(_MARGIN, top, chart.title, ' font-weight="bold"')], float(_MARGIN)
-    for part, colour in zip(chart.parts, _COLOURS, strict=False):
-        shapes += [_box(x, top + _LINE, 12, colour, part), _words(x + 16, top + _LINE, part)]
-        x += (len(part) + 5) * _CHARACTER
-    for number, (name, amounts) in enumerate(chart.rows, 2):
-        x, y = left, top + number * _LINE
-        shapes.append(_words(_MARGIN, y, _label(name)))
-        for part, colour, amount in zip(chart.parts, _COLOURS, amounts, strict=False):
-            shapes.append(_box(x, y, amount * scale, colour, f"{part}: {chart.amount(amount)}"))
-            x += amount * scale
-        shapes.append(_words(left + _BAR_WIDTH + _MARGIN, y, chart.amount(sum(amounts))))
+def _draw_bars(chart: Chart, axes: Any) -> None:
+    places, ends = range(len(chart.rows)), [0.0] * len(chart.rows)
+    for number, (part, colour) in enumerate(zip(chart.parts, COLOURS, strict=False)):
+        amounts = [row[number] for _, row in chart.rows]
+        bars = axes.barh(places, amounts, left=ends, color=colour, label=part)
+        ends = [end + amount for end, amount in zip(ends, amounts, strict=True)]
+        for place, bar in enumerate(bars):
+            bar.set_gid(f"{part}-{place}".replace(" ", "-"))
+    axes.bar_label(bars, list(map(chart.amount, ends)), padding=4)
+    limit = chart.limit if chart.limit and chart.limit < 2 * max(ends, default=0) else 0
     if limit:
-        x, bottom = left + limit * scale, top + (len(chart.rows) + 2) * _LINE
-        shapes.append(f'<path d="M{x:.1f} {top + 2 * _LINE - 4}V{bottom}" stroke="black" stroke-dasharray="3 2"/>')
-    return shapes
-
-
-def _box(x: float, y: float, width: float, colour: str, tip: str) -> str:
-    return (
-        f'<rect x="{x:.1f}" y="{y}" width="{width:.1f}" height="14" fill="{colour}"><title>{_text(tip)}</title></rect>'
-    )
-
-
-def _words(x: float, y: float, text: str, style: str = "") -> str:
-    return f'<text x="{x:.1f}" y="{y + 11}" fill="black"{style}>{_text(text)}</text>'
+        axes.axvline(limit, color="black", linestyle="--", linewidth=1)
+    axes.set(xlim=(0, 1.2 * max([*ends, limit]) or 1), xticks=[], frame_on=False)
+    axes.set_yticks(places, [_label(name) for name, _ in chart.rows])
+    axes.invert_yaxis()
+    axes.set_title(chart.title, loc="left", fontweight="bold", pad=20)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=len(chart.parts), frameon=False, borderaxespad=0)
 
 
 def _label(name: str) -> str:
     name = printable(name)
     half = _LONGEST_LABEL // 2
     return name if len(name) <= _LONGEST_LABEL else f"{name[: half - 3]}...{name[-half:]}"
-
-
-def _text(text: str) -> str:
-    # A notebook would take what is between two dollar signs for a formula.
-    return escape(printable(text, keep="\n")).replace("$", "&#36;")

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-_FEWEST = 3
+_FEWEST = 2
 
 
 def fold_paths(paths: Sequence[str], kinds: Sequence[Hashable]) -> list[tuple[str, list[int]]]:

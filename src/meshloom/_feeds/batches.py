@@ -79,8 +79,11 @@ class Batch:
         """The same text on processes whose batches have the same paths, shapes and types."""
         return _describe(self.signature)
 
-    def formats(self, mesh: Mesh, axes: tuple[str, ...], layouts: Any) -> list[Format]:
-        """How each leaf is split: as `layouts` says, or else on its first dimension."""
+    def formats(self, mesh: Mesh, axes: tuple[str, ...], layouts: Any, *, by_example: bool = False) -> list[Format]:
+        """How each leaf is split: as `layouts` says, or else on its first dimension.
+
+        A batch that is padded or joined `by_example` must have as many rows in each.
+        """
         paths = self.paths
         shapes = [tuple(leaf.shape) for leaf in self.leaves]
         asked = resolve_layouts(paths, shapes, mesh, layouts, argument="batch_layouts", rows=axes)
@@ -96,13 +99,14 @@ class Batch:
                 formats.append(Format(shape, leaf.dtype, mesh.jax_mesh, spec))
                 if split:
                     rows[path] = shape[0]
-        if len(set(rows.values())) > 1:
+        if by_example and len(set(rows.values())) > 1:
             lengths = ", ".join(f"{path!r} has {count}" for path, count in rows.items())
             raise ValueError(
-                f"Batch leaves differ in their number of rows: {lengths}. Give them the same first dimension, or "
-                "replicate a leaf that is not per example with batch_layouts={'its/path': None}."
+                f"Batch leaves differ in their number of rows: {lengths}. To be evaluated, or joined from shards, they "
+                "must have a row for each example. Give them the same first dimension, or replicate "
+                "a leaf that is not per example with batch_layouts={'its/path': None}."
             )
-        if 0 in rows.values():
+        if rows and not any(rows.values()):
             raise ValueError("The batch has no rows. Leave empty batches out.")
         return formats
 

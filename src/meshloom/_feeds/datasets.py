@@ -194,7 +194,7 @@ class Shards:
     def _piece(self, batch: Batch | None) -> _Piece | None:
         if batch is None or any(leaf.shape[:1] == (0,) for leaf in batch.leaves):
             return None
-        formats = self._formats(batch)
+        formats = self._formats(batch, by_example=True)
         self._sample = piece = _Piece(batch, formats, Rows.of(formats, self._formats.axes))
         check_rows(batch.texts, piece.rows.count)
         return piece

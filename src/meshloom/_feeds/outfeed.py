@@ -144,7 +144,7 @@ class _Padder:
         paths = batch.paths
         # The layouts are those of training, whose batches may have more leaves.
         layouts = rules_for(self._layouts, paths)
-        formats = batch.formats(self._mesh, self._axes, layouts)
+        formats = batch.formats(self._mesh, self._axes, layouts, by_example=True)
         asked = resolve_layouts(paths, [format.shape for format in formats], self._mesh, layouts)
         return formats, Rows.of(formats, self._axes, {i for i, layout in enumerate(asked) if layout is not None})
 

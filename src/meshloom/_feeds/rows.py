@@ -49,10 +49,10 @@ class BatchFormats:
         self.mesh, self.axes, self._layouts = mesh, axes, layouts
         self._latest: tuple[Any, list[Format]] = None, []
 
-    def __call__(self, batch: Batch) -> list[Format]:
+    def __call__(self, batch: Batch, *, by_example: bool = False) -> list[Format]:
         signature, formats = self._latest
         if signature != batch.signature:
-            formats = batch.formats(self.mesh, self.axes, self._layouts)
+            formats = batch.formats(self.mesh, self.axes, self._layouts, by_example=by_example)
             self._latest = batch.signature, formats
         return formats
 

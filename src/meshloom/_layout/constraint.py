@@ -19,9 +19,11 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from meshloom._base.axes import axes_text
 from meshloom._layout.cores import finer_axes, finer_mesh, numbering_text, on_cores
 from meshloom._layout.formats import Format, Placed, axes_in, from_bits, to_bits, to_partition_spec, to_spec
-from meshloom._layout.layout import Layout, check_rank, sharding_of, tiling_of, tiling_with_devices
+from meshloom._layout.layout import Layout
 from meshloom._layout.mesh import Mesh, tracing_mesh, tracing_rows
+from meshloom._layout.shardings import check_rank, sharding_of, tiling_with_devices
 from meshloom._layout.tiling import REPLICATED, numbered
+from meshloom._layout.xla_forms import tiling_of
 
 Tree = TypeVar("Tree")
 

@@ -12,10 +12,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from meshloom._base.axes import parse_pairs
 from meshloom._layout.cores import CORES, finer_mesh, numbering_text, on_cores
 from meshloom._layout.formats import Spec, axes_in, host_memory, to_partition_spec, to_spec
-from meshloom._layout.layout import Layout, NamedSpec, read_spec, spec_on, tiling_of
+from meshloom._layout.layout import Layout, NamedSpec
 from meshloom._layout.mesh import Mesh
+from meshloom._layout.shardings import read_spec, spec_on
 from meshloom._layout.slots import find_weights, mirrors
 from meshloom._layout.tiling import ONE_DEVICE
+from meshloom._layout.xla_forms import tiling_of
 
 Rule = Layout | NamedSharding | NamedSpec
 Layouts = Rule | Mapping[str, Any]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from meshloom._base.text import some_text
 from meshloom._compiler.strategy import Strategy
 from meshloom._layout.cores import on_cores
-from meshloom._layout.layout import Layout, NamedSpec, tiling_of
+from meshloom._layout.layout import Layout, NamedSpec
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.patterns import (
     OPTIONAL_AXES,
@@ -18,6 +18,7 @@ from meshloom._layout.patterns import (
     written_spec,
 )
 from meshloom._layout.slots import find_weights
+from meshloom._layout.xla_forms import tiling_of
 
 
 def notes_on_layouts(strategy: Strategy, shapes: dict[str, tuple[int, ...]]) -> list[str]:

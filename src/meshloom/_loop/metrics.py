@@ -25,6 +25,31 @@ class _Table(NamedTuple):
         return cls(program.result_structure, [format.dtype for format in program.program.results], columns)
 
 
+class _History:
+    """The rows so far with room for more, so that a callback can read them all at each step in constant time."""
+
+    def __init__(self) -> None:
+        self._columns: list[np.ndarray] = []
+        self._tables = self._rows = 0
+
+    def of(self, tables: dict[int, _Table]) -> list[np.ndarray] | None:
+        """None if the tables differ in form."""
+        for table in map(tables.__getitem__, range(self._tables, len(tables))):
+            if _form(table) != _form(tables[0]):
+                return None
+            end = self._rows + len(table.columns[0])
+            if not self._columns or end > len(self._columns[0]):
+                self._columns = [np.resize(x, (2 * end, *x.shape[1:])) for x in self._columns or table.columns]
+            for column, new in zip(self._columns, table.columns, strict=True):
+                column[self._rows : end] = new
+            self._tables, self._rows = self._tables + 1, end
+        return [np.broadcast_to(x[: self._rows], (self._rows, *x.shape[1:])) for x in self._columns]
+
+
+def _form(table: _Table) -> object:
+    return table.structure, table.dtypes, [column.shape[1:] for column in table.columns]
+
+
 class Metrics:
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
@@ -36,6 +61,7 @@ class Metrics:
         """How many have been dispatched."""
         self.steps = 0
         """How many have finished."""
+        self._history = _History()
 
     def add(self, program: Steps, results: list[jax.Array], steps: int) -> None:
         self._running.append((self.chunks, program, results, steps))
@@ -67,9 +93,11 @@ class Metrics:
         self.fetch()
         return _stacked([self._tables[number] for number in range(chunk, len(self._tables))])
 
-    def all(self, latest: Steps | None) -> PyTree:
-        """With no steps, `latest` gives the structure."""
+    def all(self, latest: Steps | None, *, is_running: bool) -> PyTree:
+        """With no steps, `latest` gives the structure. While the run goes on, the arrays are read-only views."""
         self.fetch()
+        if is_running and (views := self._history.of(self._tables)):
+            return self._tables[0].structure.unflatten(map(from_bits, views, self._tables[0].dtypes))[0]
         if self._tables or latest is None:
             return self.since(0)
         return _stacked(

@@ -1,5 +1,6 @@
 """The programs that a loop has built, kept for as long as the state is held as they expect."""
 
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from types import MethodType
@@ -16,7 +17,8 @@ from meshloom._feeds.batches import Batch, PyTree
 from meshloom._loop.builder import Builder, Draft
 from meshloom._loop.steps import Steps
 
-_CALLS_KEPT = 16
+# A program takes megabytes, and over a hundred of the memory mappings that a process may have.
+_CALLS_KEPT, _SHAPES_KEPT, _MANY_SHAPES = 16, 64, 20
 
 
 @jax.tree_util.register_static
@@ -53,12 +55,20 @@ class Programs:
 
     def training(self, batch: Batch) -> Steps:
         self._drop_outdated()
-        if batch.signature not in self._training:
+        if (steps := self._training.pop(batch.signature, None)) is None:
             with ctrl_c_kept():
                 steps = self._builder.training(batch)
             self._drop_outdated()
-            self._training[batch.signature] = steps
-        return self._training[batch.signature]
+            if len(self._training) == _MANY_SHAPES:
+                warnings.warn(
+                    f"The step has been compiled for over {_MANY_SHAPES} shapes of batch, the last with "
+                    f"{batch.describe()}. Pad the batches to a few shapes. Only {_SHAPES_KEPT} programs are kept.",
+                    stacklevel=4,
+                )
+            if len(self._training) == _SHAPES_KEPT:
+                del self._training[next(iter(self._training))]
+        self._training[batch.signature] = steps
+        return steps
 
     def call(self, fn: object, signature: object, trace: Callable[[], Draft]) -> Call:
         """A new function object is traced, but compiled only if it computes something new, unlike under `jax.jit`."""

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding, Sharding
 
 from meshloom._layout.formats import Format, Placed, axes_in, format_of, to_spec
-from meshloom._layout.layout import Layout, sharding_of
+from meshloom._layout.layout import Layout
 from meshloom._layout.mesh import Mesh, check_optional_mesh
+from meshloom._layout.shardings import sharding_of
 from meshloom._state.replicas import AXIS
 
 _SYNCHRONIZATIONS = ("on_write", "on_read")

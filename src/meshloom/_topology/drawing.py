@@ -1,9 +1,10 @@
 """Draw a device assignment, as text or as SVG."""
 
-from html import escape
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 import numpy as np
 
+from meshloom._base.page import SVG
 from meshloom._topology.assignment import Assignment, tasks_and_ordinals
 from meshloom._topology.picture import draw_grid
 from meshloom._topology.topology import sites_in
@@ -52,29 +53,30 @@ def draw_svg(assignment: Assignment, title: str) -> str:
     def corner(x: int, y: int, z: int, core: int) -> tuple[int, int]:
         return _MARGIN + (z * (width + 1) + x) * step_x, _HEADER + _GAP + y * step_y + core * _CORE_HEIGHT
 
-    def text(x: int, y: int, words: str) -> str:
-        return f'<text x="{x}" y="{y}">{escape(words)}</text>'
+    def add(tag: str, words: str | None = None, **fields: object) -> None:
+        SubElement(page, tag, {key.replace("_", "-"): str(value) for key, value in fields.items()}).text = words
 
-    heading = [*summary(assignment, title), _LEGEND]
-    parts = [text(_MARGIN, _MARGIN + 16 * row, line) for row, line in enumerate(heading)]
-    parts += [text(corner(0, 0, z, 0)[0], _HEADER, f"z = {z}") for z in range(depth)]
+    heading, (right, bottom) = [*summary(assignment, title), _LEGEND], corner(width, height, depth - 1, 0)
+    size = {"width": str(max(right, 2 * _MARGIN + 8 * max(map(len, heading)))), "height": str(bottom)}
+    page = Element("svg", {"xmlns": SVG, "font-family": "monospace", "font-size": "12"} | size)
+    add("rect", fill="white", **size)
+    for row, line in enumerate(heading):
+        add("text", line, x=_MARGIN, y=_MARGIN + 16 * row)
+    for z in range(depth):
+        add("text", f"z = {z}", x=corner(0, 0, z, 0)[0], y=_HEADER)
     ring = (corner(*point) for point in assignment.core_assignment[:, 0].tolist())
     points = " ".join(f"{x + _CHIP_WIDTH // 2},{y + _CORE_HEIGHT // 2}" for x, y in ring)
-    parts.append(f'<polygon points="{points}" fill="none" stroke="#999" stroke-width="2"/>')
+    add("polygon", points=points, fill="none", stroke="#999", stroke_width=2)
     for x, y, z in np.ndindex(hosts.shape):
         left, top = corner(x, y, z, 0)
-        parts.append(text(left, top - 4, str(hosts[x, y, z])))
+        add("text", str(hosts[x, y, z]), x=left, y=top - 4)
         for core, label in enumerate(labels[x, y, z]):
             left, top = corner(x, y, z, core)
             # Steps of the golden angle keep the colours of neighbours apart.
             fill = f"hsl({int(label.split('.')[0]) * 137 % 360},70%,82%)" if "." in label else "#eee"
-            size = f'width="{_CHIP_WIDTH}" height="{_CORE_HEIGHT}"'
-            parts.append(f'<rect x="{left}" y="{top}" {size} fill="{fill}" stroke="#555"/>')
-            parts.append(text(left + 5, top + 13, label))
-    right, bottom = corner(width, height, depth - 1, 0)
-    page = f'width="{max(right, 2 * _MARGIN + 8 * max(map(len, heading)))}" height="{bottom}"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {page} font-family="monospace" font-size="12">'
-    return "\n".join([opening, f'<rect {page} fill="white"/>', *parts, "</svg>\n"])
+            add("rect", x=left, y=top, width=_CHIP_WIDTH, height=_CORE_HEIGHT, fill=fill, stroke="#555")
+            add("text", label, x=left + 5, y=top + 13)
+    return tostring(page, "unicode") + "\n"
 
 
 def _labels(assignment: Assignment) -> tuple[np.ndarray, np.ndarray]:

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from meshloom._base.progress import in_terminal, step_bar
 from meshloom._base.text import printable
 
 
@@ -31,10 +31,7 @@ class Display:
     @contextmanager
     def progress(self, done: int, steps: int) -> Iterator[Callable[[dict[str, Any], float], None]]:
         """Yields a function of a step's metrics and the scored tokens a second. A log gets lines, not a bar."""
-        columns = ("step", MofNCompleteColumn(), BarColumn(), TextColumn("{task.description}"))
-        in_terminal = self._console.is_terminal and not self._console.is_dumb_terminal
-        with Progress(*columns, TimeRemainingColumn(), console=self._console, disable=not in_terminal) as bar:
-            task = bar.add_task("compiling", total=steps, completed=done)
+        with step_bar(self._console, steps, done) as show:
             shown = -1
 
             def update(row: dict[str, Any], speed: float) -> None:
@@ -43,9 +40,8 @@ class Display:
                 figures = f"{main} {row[main]:.3f}  {speed:,.0f} tokens/s"
                 if is_scored := f"held_out_{main}" in row:
                     figures += f"  held out {row[f'held_out_{main}']:.3f}"
-                bar.update(task, completed=step, description=figures)
-                if is_scored or (not in_terminal and 10 * step // steps > shown):
-                    shown = 10 * step // steps
-                    self.say(f"step {step}/{steps}  {figures}")
+                as_line = is_scored or (not in_terminal(self._console) and 10 * step // steps > shown)
+                shown = 10 * step // steps if as_line else shown
+                show(step, figures, as_line)
 
             yield update

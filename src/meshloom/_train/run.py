@@ -99,7 +99,7 @@ class Session:
         self._choose_length()
         if out is not None:
             together("the run's files", lambda: self._open_files(out, stack))
-            notes += [] if can_draw() else ["There will be no loss.svg: pip install leather"]
+            notes += [] if can_draw() else ["There will be no loss.svg: pip install matplotlib"]
         self._introduce(notes, changes)
 
     def _check_data(self) -> list[str]:

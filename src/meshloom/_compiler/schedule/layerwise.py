@@ -182,7 +182,9 @@ class _Writer:
 
     def write_node(self, node: Node, is_use: bool) -> None:
         if node not in self.order.added:
-            changes = {value: self.copy_of(value) if is_use else self.held.get(value, value) for value in node.reads()}
+            changes = {
+                value: self.copy_of(value) if is_use else self.held.get(value, value) for value in outer_reads(node)
+            }
             self.order.add(node)
             if node.outputs[:1] and node.outputs[0] in self.weights.makers:
                 return  # A view's copies are made from it later, so it keeps its operands.

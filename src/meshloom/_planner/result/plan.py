@@ -17,6 +17,7 @@ from meshloom._planner.targets.chips import Chip
 
 # A field that a version adds has a default.
 _VERSIONS = (1, 2)
+_MOST_BYTES = 64 << 20
 
 
 @dataclass(frozen=True, repr=False)
@@ -127,7 +128,7 @@ class Plan:
         """Read what `save` wrote, or what `meshloom plan --json` printed, in this release or an earlier one.
 
         Args:
-            path: A file of at most 64 MiB, nested at most 32 deep.
+            path: A file of at most 64 MiB.
 
         Returns:
             The plan.
@@ -145,19 +146,12 @@ class Plan:
             assert ml.Plan.load("plan.json") == plan
             ```
         """
-        most_bytes, deepest = 64 << 20, 32
         try:
             with Path(path).open("rb") as file:
-                text = file.read(most_bytes + 1)
-            if len(text) > most_bytes:
-                raise ValueError(f"it is over the limit of {size_text(most_bytes)}")
+                text = file.read(_MOST_BYTES + 1)
+            if len(text) > _MOST_BYTES:
+                raise ValueError(f"it is over the limit of {size_text(_MOST_BYTES)}")
             data = json.loads(text)
-            level = [data]
-            for _ in range(deepest):
-                holders = (x.values() if isinstance(x, dict) else x for x in level if isinstance(x, dict | list))
-                level = [item for holder in holders for item in holder]
-            if level:
-                raise RecursionError
             if (version := data.pop("version")) not in _VERSIONS:
                 raise ValueError(f"it has version {version}, and this release reads up to {_VERSIONS[-1]}")
             if not data["candidates"]:
@@ -166,8 +160,7 @@ class Plan:
             data["largest_arrays"] = [LargeArray(**plain(entry)) for entry in data["largest_arrays"]]
             return cls(**data | {"chip": Chip(**data["chip"]), "proposed_layouts": plain(data["proposed_layouts"])})
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            causes = {KeyError: f"it has no {error}", RecursionError: f"it is nested over {deepest} deep"}
-            cause = causes.get(type(error), error)
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{os.fspath(path)} is not a saved plan: {cause}. Make the plan again.") from None
 
     def _shortfall(self) -> str:
