@@ -138,6 +138,19 @@ def with_more_rows(rows, rounds, devices):
     print(f"Ten times the rows: {many / few:.2f} times the time, {large / small:.2f} the temporaries (targets: 1.3)")
 
 
+def against_the_plan(rows, rounds):
+    for examples in (EXAMPLES, 4 * EXAMPLES):
+        batches, state = [make_batch(rows, seed, examples) for seed in range(30)], partial(make_state, rows)
+        best = ml.plan(step, state, batches[0], mesh="data:4", update="sharded", compiles=1).best
+        run, seconds = ml.Loop(step, state, plan=best).run, []
+        for _ in range(rounds + 2):
+            start = time.perf_counter()
+            run(batches)
+            seconds.append((time.perf_counter() - start) / len(batches))
+        ratio = best.estimated_step_seconds / statistics.median(seconds[2:])
+        print(f"The plan's estimate for {examples} examples: {ratio:.2f} times the time (target: 0.75 to 1.25)")
+
+
 def traffic(rows):
     """The limit is twice the rows that are looked up, forward and back. The last case looks up over an eighth."""
     cases = {
@@ -163,4 +176,5 @@ if __name__ == "__main__":
     against_peers(rows, rounds)
     for devices in (1, 4):
         with_more_rows(rows, rounds, devices)
+    against_the_plan(rows, rounds)
     traffic(rows)

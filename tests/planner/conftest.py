@@ -11,6 +11,7 @@ def links(monkeypatch):
     def set_rate(link_bandwidth, hop_seconds=1e-5):
         chip = Chip(2**34, 50e9, 20e9, link_bandwidth, hop_seconds, "a test")
         monkeypatch.setattr(targets, "measure", lambda devices: Rates(chip, {}, 1e-6))
+        monkeypatch.setattr(targets, "measure_jumps", lambda devices: (2e-9, 4e-8, 4e-10))
 
     set_rate(1e9)
     return set_rate

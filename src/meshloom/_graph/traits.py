@@ -68,8 +68,8 @@ class Traits:
     """It is elementwise, but XLA keeps its result in place of computing it for each reader."""
     flops: Callable[[Any], float] | None = None
     """From a node to its arithmetic, where that outweighs its reading and writing."""
-    jumps: Callable[[Any], float] | None = None
-    """From a node to how often it goes to a place in memory that cannot be foreseen."""
+    jumps: Callable[[Any], tuple[float, float]] | None = None
+    """From a node to how often it goes to an unforeseen place in its first operand, and the bytes of each visit."""
 
     @cached_property
     def keeps_order(self) -> bool:

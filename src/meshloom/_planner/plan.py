@@ -136,7 +136,7 @@ def plan(
     if found.chip is None:
         say("Measuring the devices")
     with _cluster.compiling():
-        rates = found.rates()
+        rates = found.rates(has_tables=bool(space.work.tables))
         rates = replace(rates, chip=replace(rates.chip, memory_bytes=memory_bytes or rates.chip.memory_bytes))
         seconds = time_limit or (math.inf if compiles else _TIME_LIMIT)
         effort = Effort(compiles or _COMPILES, seconds, time_limit is not None, bool(timed), found.chip is None)

@@ -1,6 +1,5 @@
 """The ways to write a variable."""
 
-
 from numpy.typing import ArrayLike
 
 from meshloom._state.backing import Backing

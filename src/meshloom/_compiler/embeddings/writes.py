@@ -117,10 +117,13 @@ class RowWrite:
         return new
 
 
-def _rows_visited(node: Node) -> float:
+def _rows_visited(node: Node) -> tuple[float, float]:
     """A device goes through a row of its tile for every id of the batch, though it keeps only those that it owns."""
     write = node.params["write"]
-    return node.inputs[len(write.held)].size * (len(write.held) + len(write.written))
+    tables = [*node.inputs[: len(write.held)], *node.outputs]
+    row_bytes = sum(table.nbytes for table in tables) / math.prod(tables[0].shape[: len(write.lead)])
+    # The look-up has brought one table's rows into the cache.
+    return node.inputs[len(write.held)].size * (len(tables) - 1), row_bytes / len(tables)
 
 
 declare(WRITE_ROWS, jumps=_rows_visited)(lambda node: node.params["write"].factors(node))

@@ -41,8 +41,9 @@ def _matrices(rank: int, node: Node) -> Factors:
     return factors
 
 
-def _comparisons(node: Node) -> float:
-    return node.inputs[0].size * math.log2(max(1, node.inputs[0].shape[node.params["dimension"]]))
+def _comparisons(node: Node) -> tuple[float, float]:
+    """Each reads two elements, which are in the cache."""
+    return 2 * node.inputs[0].size * math.log2(max(1, node.inputs[0].shape[node.params["dimension"]])), 0
 
 
 declare(

@@ -101,8 +101,9 @@ def _others(count: int, *taken: Sequence[int]) -> list[int]:
     return [dim for dim in range(count) if not any(dim in group for group in taken)]
 
 
-def _indices(node: Node) -> float:
-    return math.prod(node.inputs[1].shape[:-1])
+def _indices(node: Node) -> tuple[float, float]:
+    count, rows = math.prod(node.inputs[1].shape[:-1]), node.inputs[2] if node.traits.writes else node.outputs[0]
+    return count, rows.nbytes / max(1, count)
 
 
 @declare("gather", takes=True, linear=FIRST, stops_sums=True, jumps=_indices)

@@ -21,7 +21,7 @@ from meshloom._planner.targets.chips import Rates
 
 # Assumptions: a kernel's share of the rate of plain products, and the part of an overlapped collective that shows.
 _KERNEL_SHARE, _NEVER_HIDDEN = 0.5, 0.1
-_LARGEST_KEPT = 8
+_LARGEST_KEPT, _CACHE_BYTES = 8, 2**22
 
 
 @dataclass(frozen=True)
@@ -136,6 +136,7 @@ class _Pricing:
             release([*launch.reads, *node.outputs], launch)
         times[1] += max(hideable - plain, _NEVER_HIDDEN * hideable)
         times[0] += 2 * sum(x.nbytes for x in slices if x in fusion.needed_whole) / self.rates.chip.memory_bandwidth
+        times[0] += sum(self.jumping(node, *node.traits.jumps(node)) for node in graph.nodes if node.traits.jumps)
         return times, peak
 
     def visit_bodies(self, node: Node, bodies: list[Graph]) -> tuple[np.ndarray, np.ndarray]:
@@ -163,8 +164,12 @@ class _Pricing:
         traffic = (sum(launch.reads.values()) + launch.written) / rates.chip.memory_bandwidth
         if arithmetic := self.flops(node):
             arithmetic /= rates.flops.get(node.inputs[0].dtype.itemsize, rates.chip.flops)
-        waiting = rates.launch_seconds + launch.jumps * rates.jump_seconds
-        return waiting + (traffic + arithmetic if self.backend.is_host else max(traffic, arithmetic))
+        return rates.launch_seconds + (traffic + arithmetic if self.backend.is_host else max(traffic, arithmetic))
+
+    def jumping(self, node: Node, count: float, row_bytes: float) -> float:
+        near, far, for_a_byte = self.rates.jump_seconds
+        for_a_byte = max(0, for_a_byte - 2 / self.rates.chip.memory_bandwidth)  # `work` has counted that much.
+        return count * (far + for_a_byte * row_bytes if row_bytes and node.inputs[0].nbytes > _CACHE_BYTES else near)
 
     def flops(self, node: Node) -> float:
         if node.traits.kernel and isinstance(node.run, OnTiles):

@@ -19,7 +19,6 @@ class Launch:
     written: int
     replaces: tuple[Value, ...]
     """The buffers that it may overwrite, if nothing needs them later."""
-    jumps: float
 
 
 class Fusion:
@@ -41,13 +40,11 @@ class Fusion:
                 self.needed_whole.update(operands[node])
 
         self.launches: list[Launch] = []
-        jumps = 0.0
         self._sources: dict[Value, dict[Value, int]] = {}
         for node in graph.nodes:
             if _is_alias(node):
                 self._sources.update(zip(node.outputs, map(self.sources, node.inputs), strict=False))
                 continue
-            jumps += node.traits.jumps(node) if node.traits.jumps else 0
             written = sum(value.nbytes for value in node.outputs)
             reads = {buffer: size for value in operands[node] for buffer, size in self.sources(value).items()}
             if node.traits.takes:
@@ -61,11 +58,12 @@ class Fusion:
                 written = sum(value.nbytes for value in node.inputs[1:])
                 reads = {buffer: min(size, written) for buffer, size in reads.items()}
             elif node.name == WRITE_ROWS:
-                share, tables = _share_of_rows(node), node.inputs[: len(node.params["write"].held)]
+                write = node.params["write"]
+                tables, ids = node.inputs[: len(write.held)], node.inputs[len(write.held)]
+                share = ids.size / math.prod(tables[0].shape[: len(write.lead)])
                 reads |= {buffer: int(share * size) for x in tables for buffer, size in self.sources(x).items()}
                 written = int(share * written)
-            self.launches.append(Launch(node, reads, written, self._replaced(node, reads), jumps))
-            jumps = 0
+            self.launches.append(Launch(node, reads, written, self._replaced(node, reads)))
 
     def sources(self, value: Value) -> dict[Value, int]:
         """The buffers that a value is, or is computed from on the fly."""
@@ -77,11 +75,6 @@ class Fusion:
         count = node.carries if node.bodies else bool(node.traits.writes) or node.traits.collective == "all_reduce"
         values = replaced_tables(node) if node.name == WRITE_ROWS else node.inputs[:count]
         return tuple(buffer for value in values for buffer in self.sources(value))
-
-
-def _share_of_rows(write: Node) -> float:
-    table, ids = write.inputs[0], write.inputs[len(write.params["write"].held)]
-    return ids.size / math.prod(table.shape[: len(write.params["write"].lead)])
 
 
 def _is_alias(node: Node) -> bool:

@@ -33,7 +33,7 @@ class Space:
         self._problem, self._given, self._fixed, self.backend = problem, given, fixed, backend_of(devices[0])
         self._named = axes_of(given.layouts, plain_or_none(given.batch_layouts))
         self._batch_axis, self._required = self._named[0], [x for x in self._named if x not in OPTIONAL_AXES]
-        self._work = work = Workload(problem.graph, problem.inputs, self._batch_axis)
+        self.work = work = Workload(problem.graph, problem.inputs, self._batch_axis)
         self.proposal = Proposal(work, problem.leaves, problem.batch_leaves)
         self._rows = work.examples
         self._owns_batch = given.batch_layouts is None and not given.dims and not batch_axes_of(given.layouts)
@@ -116,7 +116,7 @@ class Space:
 
     def _nearest(self, old: Strategy) -> Strategy:
         """With each choice that the user or the mesh does not allow replaced."""
-        fixed, work, shape = self._fixed, self._work, old.mesh.shape
+        fixed, work, shape = self._fixed, self.work, old.mesh.shape
         spread = {*self._batch_axes(shape), "seq"} if self._owns_batch else shape.keys() - OPTIONAL_AXES
         is_spread = any(shape.get(axis, 1) > 1 for axis in spread)
         update = old.update if is_spread else "replicated"

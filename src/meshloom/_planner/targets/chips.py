@@ -53,5 +53,5 @@ class Rates:
     """What a message to another host or slice takes, whatever its size."""
     host_bandwidth: float | None = None
     """To the host's memory. None if that is the device's own."""
-    jump_seconds: float = 0
-    """What it takes to go to a place in memory that cannot be foreseen, such as the row of an id."""
+    jump_seconds: tuple[float, float, float] = 0, 0, 0
+    """To go to an unforeseen place, such as the row of an id: in the cache, beyond it, and for each byte there."""

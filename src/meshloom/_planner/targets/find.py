@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 
@@ -14,7 +14,7 @@ from meshloom._cluster.environment import memory_bytes
 from meshloom._compiler.backends import backend_of
 from meshloom._planner.targets.chips import Chip, Rates
 from meshloom._planner.targets.gpus import GPUS, MOST_IN_A_HOST, absent_gpus, positive_setting
-from meshloom._planner.targets.measure import LAUNCH_SECONDS, TO_HOST, assume, measure, processes_here
+from meshloom._planner.targets.measure import LAUNCH_SECONDS, TO_HOST, assume, measure, measure_jumps, processes_here
 from meshloom._planner.targets.tpus import TPUS, absent_tpus, share_of_chip
 from meshloom._topology.topology import Topology
 
@@ -37,9 +37,10 @@ class Target:
             room = min(_cluster.exchange("the hosts' memory", min(room, memory_bytes() // processes_here())))
         return room / max(Counter(device.process_index for device in self.devices).values())
 
-    def rates(self) -> Rates:
+    def rates(self, *, has_tables: bool) -> Rates:
         if self.chip is None:
-            return measure(tuple(self.devices))
+            rates = measure(tuple(self.devices))
+            return replace(rates, jump_seconds=measure_jumps(tuple(self.devices))) if has_tables else rates
         backend = backend_of(self.devices[0])
         flops, to_host = {4: self.chip.flops * backend.float32_rate}, None if backend.is_host else self.host_bandwidth
         return Rates(self.chip, flops, LAUNCH_SECONDS, {}, 0, backend.network_hop_seconds, to_host)

@@ -1,5 +1,6 @@
 """Time the job's own devices. Every process must take part, and all get the same figures."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from meshloom import _cluster
@@ -34,6 +36,7 @@ _LAYER = 256, 512, 1024
 """Rows, inputs and outputs."""
 _STREAMS, _STREAM_ELEMENTS, _MESSAGE_ELEMENTS = 4, 2**20, 2**20
 _BURST_ELEMENTS, _PAUSE_SECONDS = 2**18, 0.02
+_IDS, _ROW_WIDTHS, _TABLE_ELEMENTS = 2**15, (8, 128), 2**26
 _DTYPES = {4: np.float32, 2: jnp.bfloat16}
 _TRIALS = {"exchange": ["exchange"], "all_reduce": ["all_reduce"], "halves": ["reduce_scatter", "all_gather"]}
 
@@ -78,6 +81,16 @@ def measure(devices: tuple[jax.Device, ...]) -> Rates:
     chip = Chip(memory, flops[4 if is_cpu else 2], bandwidth, rate, hop, "measured", far_rate)
     burst = 4 * _BURST_ELEMENTS / links["far"][0] - seconds["burst"] if "far" in links else 0
     return Rates(chip, flops, LAUNCH_SECONDS, shares, max(0, burst), far_hop, to_host)
+
+
+@cache
+def measure_jumps(devices: tuple[jax.Device, ...]) -> tuple[float, float, float]:
+    """`Rates.jump_seconds`. It takes some memory, and so is only for a step that has large tables."""
+    bench = _Bench(auto_mesh(np.array(devices), ("near",)), 1)
+    seconds = {name: statistics.median(each) for name, each in _take_turns(bench.jumps()).items()}
+    narrow, wide = (seconds[f"rows {width}"] / (2 * _IDS) for width in _ROW_WIDTHS)
+    for_a_byte = max(0, wide - narrow) / (4 * (_ROW_WIDTHS[1] - _ROW_WIDTHS[0]))
+    return seconds["sort"] / (2 * _IDS * math.log2(_IDS)), narrow - 4 * _ROW_WIDTHS[0] * for_a_byte, for_a_byte
 
 
 def assume(devices: Sequence[jax.Device]) -> Chip:
@@ -180,6 +193,21 @@ class _Bench:
                 send = partial(self._send, axis, kinds * 2)
                 runs[f"{axis} {trial}"] = self._on_tiles(send, np.float32, (self.message(axis),))
         return runs
+
+    def jumps(self) -> dict[str, Run]:
+        def scattered(seed: jax.Array, count: int) -> jax.Array:
+            bits = (jnp.arange(_IDS, dtype=np.uint32) + _IDS * seed.astype(np.uint32)) * np.uint32(0x9E3779B9)
+            return (bits ^ bits >> 15) % count
+
+        def update(table: jax.Array, seed: jax.Array) -> list[jax.Array]:
+            ids = scattered(seed, len(table))
+            return [table.at[ids].set(table[ids] + 1), seed + 1]
+
+        elements = _TABLE_ELEMENTS // jax.local_device_count()
+        runs = {f"rows {n}": self._on_tiles(update, np.int32, (elements // n, n), (1,)) for n in _ROW_WIDTHS}
+        return runs | {
+            "sort": self._on_tiles(lambda x: [lax.sort(scattered(x[0], 2**30), is_stable=False)], np.uint32, (_IDS,))
+        }
 
     def _send(self, axis: str, kinds: Sequence[str], array: jax.Array) -> list[jax.Array]:
         """By the compiler's own collectives, one after another."""
