@@ -53,27 +53,7 @@ def _collect_only_what_this_module_makes():
     gc.freeze()
 
 
-# Long cases, each beside another that takes the same path through the code.
-_VARIATIONS = (
-    "test_three_axes_give_the_losses_of_one_device_and_pass_the_check",
-    "test_distilgpt2_is_fine_tuned_by_name",
-    "test_distilgpt2_trains_as_in_transformers[data:1]",
-    "test_distilgpt2_trains_as_in_transformers[data:3]",
-    "test_fine_tuning_starts_from_the_weights_and_uses_the_tokenizer",
-    "test_adapters_go_through_stages[gpt2]",
-    "test_dpo_has_the_formulas_losses_and_gradients[gpt2",
-    "test_dpo_has_the_formulas_losses_and_gradients[llama-None",
-    "test_other_models_and_meshes_give_the_losses_of_one_device[qwen2",
-    "test_a_step_compiles_with_its_share_of_the_state_donated_and_the_collectives_planned[reference-8]",
-    "test_a_pipeline_across_processes_equals_one_device[stage:3",
-    "test_a_rank_that_works_alone_is_waited_for_until_it_hangs[logs]",
-    "test_a_tenth_is_caught_in_any_precision[metric-float8",
-    "test_smollm2_computes_as_in_transformers",
-    "test_transformers_and_peft_get_the_runs_losses_from_its_exports[qwen3",
-)
-
-
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.name.startswith(_VARIATIONS) and not EVERYTHING:
+        if item.get_closest_marker("exhaustive") and not EVERYTHING:
             item.add_marker(pytest.mark.skip("runs with MESHLOOM_TEST_ALL=1"))

@@ -17,9 +17,15 @@ def blocks(page):
     return re.findall(rf"^```python\n{lines}(?:\n```text\n{lines})?", page.read_text(encoding="utf-8"), re.M)
 
 
-def words(text):
-    """Figures and line numbers vary with the machine and the version of JAX."""
-    return re.sub(r"[-\d.,]*\d(e[-+]\d+)?", " ", text).split()
+NUMBER = r"-?\d[\d,]*\.?\d*(?:e[-+]\d+)?"
+
+
+def assert_says(printed, shown):
+    """Figures agree to 2%. Peak memory is XLA's, and a line's number is that in the whole page."""
+    texts = [re.sub(rf"(Peak memory: |peak +|\.py:){NUMBER}", r"\1", text) for text in (printed, shown)]
+    assert re.sub(NUMBER, " ", texts[0]).split() == re.sub(NUMBER, " ", texts[1]).split(), printed
+    ours, theirs = ([float(x.replace(",", "")) for x in re.findall(NUMBER, text)] for text in texts)
+    assert ours == pytest.approx(theirs, rel=0.02), printed
 
 
 @pytest.mark.parametrize(
@@ -31,7 +37,8 @@ def test_examples_run(page, tmp_path, monkeypatch, capsys):
     for block, shown in blocks(page):
         exec(compile(block, "train.py", "exec"), namespace)
         printed = capsys.readouterr().out
-        assert not shown or words(printed) == words(shown), printed
+        if shown:
+            assert_says(printed, shown)
 
 
 def test_the_pictures_are_those_that_the_script_draws():

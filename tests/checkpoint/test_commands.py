@@ -35,6 +35,7 @@ def step(run, number):
     return run / "checkpoints" / f"step-{number:08d}"
 
 
+@pytest.mark.lowest
 def test_ls(run):
     report = command("ls", run, "--json")
     assert (report["step"], report["position"], report["bytes"]) == (2, 16, 140)
@@ -46,6 +47,7 @@ def test_ls(run):
     assert ["params/w", "(8,", "4)", "float32", "128", "B"] in rows
 
 
+@pytest.mark.lowest
 def test_a_missing_argument_is_named():
     """Some pairs of Typer and Click let it through as None."""
     result = invoke("checkpoint", "ls")
@@ -53,6 +55,7 @@ def test_a_missing_argument_is_named():
     assert "Missing argument" in result.output
 
 
+@pytest.mark.lowest
 def test_verify_names_all_that_is_damaged(run):
     assert command("verify", run).count(": ok") == 2
     flip(chunks(step(run, 2), "params/w")[0])
@@ -67,6 +70,7 @@ def test_verify_names_all_that_is_damaged(run):
     assert "warning: skipping" in command("diff", run, step(run, 1))
 
 
+@pytest.mark.lowest
 def test_diff(run, tmp_path):
     assert "4 arrays the same, 0 different" in command("diff", run, step(run, 2))
     assert command("diff", step(run, 1), run, "--json", status=1)["changed"] == [
@@ -81,6 +85,7 @@ def test_diff(run, tmp_path):
     assert lines[2].endswith("shape [2] against [3]; dtype float32 against float64")
 
 
+@pytest.mark.lowest
 def test_to_one_safetensors_file_and_back(run, tmp_path):
     command("convert", run, tmp_path / "out.safetensors")
     assert_same(load_file(tmp_path / "out.safetensors"), FLAT)
@@ -90,6 +95,7 @@ def test_to_one_safetensors_file_and_back(run, tmp_path):
     assert command("diff", run, tmp_path / "out.safetensors", "--json")["equal"]
 
 
+@pytest.mark.lowest
 def test_to_sharded_safetensors_and_back(run, tmp_path):
     command("convert", run, tmp_path / "out", "--max-shard-size", "0.1kB", "--separator", ".")
     index = json.loads((tmp_path / "out" / "model.safetensors.index.json").read_text())
@@ -99,6 +105,7 @@ def test_to_sharded_safetensors_and_back(run, tmp_path):
     assert_same(ml.restore(tmp_path / "back"), FLAT)
 
 
+@pytest.mark.lowest
 def test_a_prefix_and_narrowing(run, tmp_path):
     command("convert", run, tmp_path / "out.safetensors", "--prefix", "params", "--dtype", "bfloat16")
     expected = {
@@ -109,6 +116,7 @@ def test_a_prefix_and_narrowing(run, tmp_path):
     assert_same(load_file(tmp_path / "out.safetensors"), expected)
 
 
+@pytest.mark.lowest
 def test_conversion_overwrites_nothing_and_leaves_nothing_when_it_fails(run, tmp_path):
     out = tmp_path / "out" / "x.safetensors"
     command("convert", run, out)
@@ -122,6 +130,7 @@ def test_conversion_overwrites_nothing_and_leaves_nothing_when_it_fails(run, tmp
     assert_same(load_file(out), FLAT)
 
 
+@pytest.mark.lowest
 def test_conversion_refuses_the_source_and_names_of_other_formats(run):
     before = sorted(run.rglob("*"))
     for destination, problem in ((run, "source itself"), (step(run, 2), "source itself"), (run / "o.npz", "a folder")):
@@ -131,6 +140,7 @@ def test_conversion_refuses_the_source_and_names_of_other_formats(run):
     command("convert", run, run / "export-1.5")
 
 
+@pytest.mark.lowest
 def test_bad_conversions_are_explained(run, tmp_path, monkeypatch):
     save_file({"a.b": noise(1), "a/b": noise(1)}, tmp_path / "clash.safetensors")
     (tmp_path / "cut.safetensors").write_bytes((tmp_path / "clash.safetensors").read_bytes()[:-1])
@@ -171,6 +181,7 @@ def exported(tmp_path):
     return tmp_path / "export", model, params
 
 
+@pytest.mark.lowest
 def test_an_exported_gpt2_loads_again(exported):
     folder, model, params = exported
     assert sorted(file.name for file in folder.iterdir()) == [
@@ -194,6 +205,7 @@ def test_transformers_computes_the_same_logits_from_an_export(exported):
     np.testing.assert_allclose(logits, jax.jit(model.logits)(params, ids), atol=1e-4)
 
 
+@pytest.mark.lowest
 def test_every_8_bit_float_converts_both_ways_bit_for_bit(tmp_path):
     codes = {
         "F8_E4M3": "e4m3fn",
@@ -214,6 +226,7 @@ def test_every_8_bit_float_converts_both_ways_bit_for_bit(tmp_path):
     assert command("diff", tmp_path / "saved", tmp_path / "w.safetensors", "--json")["equal"]
 
 
+@pytest.mark.lowest
 def test_escape_codes_in_a_file_do_not_reach_the_terminal(tmp_path, monkeypatch, capsys):
     key = "a\x1b[2J\x9b\r\u202eé"
     ml.save(tmp_path / "odd", {key: 1})
@@ -227,6 +240,7 @@ def test_escape_codes_in_a_file_do_not_reach_the_terminal(tmp_path, monkeypatch,
     assert command("ls", tmp_path / "odd", "--json")["arrays"][0]["path"] == key
 
 
+@pytest.mark.lowest
 def test_a_huge_or_deeply_nested_index_is_refused(tmp_path):
     index = tmp_path / "model.safetensors.index.json"
     index.write_text("[" * 100_000)

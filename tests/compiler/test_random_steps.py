@@ -19,9 +19,16 @@ SPECS = st.tuples(st.permutations(list(SIZES)), st.lists(st.integers(0, 2), min_
 )
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_a_random_step_is_one_devices(seed):
-    assert not [c for c in Case(seed).run().explain().collectives if "XLA" in c.cause]
+@pytest.mark.parametrize(
+    ("seed", "dtype"),
+    [
+        *(pytest.param(seed, "float32", marks=[pytest.mark.optimized] * (seed < 3)) for seed in range(14)),
+        *(pytest.param(seed, "bfloat16", marks=[pytest.mark.optimized] * (seed < 2)) for seed in range(5)),
+        *((seed, "float16") for seed in range(5, 10)),
+    ],
+)
+def test_a_random_step_is_one_devices(seed, dtype):
+    assert not [c for c in Case(seed, dtype).run().explain().collectives if "XLA" in c.cause]
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -120,6 +120,7 @@ def test_a_position_that_does_not_hold_its_last_batch_resumes(tmp_path):
     assert ids_of(feed_of(Counting(), position=position))[::2] == [2, 3, 4, 5]
 
 
+@pytest.mark.frameworks
 def test_grain_with_another_seed_is_refused(tmp_path):
     grain = pytest.importorskip("grain")
     data = [grain.MapDataset.source(Examples(64)).shuffle(seed).batch(4).to_iter_dataset() for seed in (1, 2)]
@@ -180,6 +181,7 @@ class Examples:
         return "Examples"
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize("kind", ["dataset", "loader", "shards"])
 def test_grain_resumes_at_batch_2000_without_decoding_the_earlier_ones(kind, tmp_path):
     grain = pytest.importorskip("grain")
@@ -259,6 +261,7 @@ def test_pytorch_tensors_strings_and_transformers_encodings():
     assert names.tolist() == [f"file {i}" for i in ids] and len(ids) == 5
 
 
+@pytest.mark.frameworks
 @pytest.mark.slow
 @pytest.mark.parametrize("as_numpy", [False, True])
 def test_tf_data_is_replayed_and_checked(as_numpy, tmp_path):
@@ -281,6 +284,7 @@ def test_tf_data_is_replayed_and_checked(as_numpy, tmp_path):
     assert list(map(int, rows["name"])) == rows["x"].tolist() == ids_of(pipeline(1))
 
 
+@pytest.mark.frameworks
 @pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize(

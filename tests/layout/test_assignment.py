@@ -78,6 +78,7 @@ def test_a_ring_through_a_box_takes_one_hop_a_chip(box):
     assert assign_devices(topology, num_replicas=chips).hops["total"] == chips + chips % 2
 
 
+@pytest.mark.many_programs
 @given(st.sets(st.integers(0, 35), min_size=1), st.integers(1, 6))
 def test_any_devices_that_are_left_can_be_assigned(present, cores):
     points = np.indices([3, 3, 2, 2]).reshape(4, -1).T[sorted(present)]

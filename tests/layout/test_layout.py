@@ -123,6 +123,7 @@ def test_the_iota_form_is_read_and_kept():
     assert layout.to_op_sharding() == data
 
 
+@pytest.mark.many_programs
 @given(st.permutations(range(8)), st.permutations([0, 1, 2, -1]), st.tuples(*[st.integers(0, 5)] * 2))
 def test_any_permutation_puts_each_tile_on_its_device(order, mapping, shape):
     layout, array = Layout.mesh_split(np.reshape(order, (2, 2, 2)), mapping[:2]), arange(*shape) + 1

@@ -107,8 +107,15 @@ def on_the_mesh(factor, x):
     return wrong(jnp.isfinite(x[:, 0]).astype(x.dtype)).mean()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16", "float8_e4m3fn"])
-@pytest.mark.parametrize("where", ["metric", "update"])
+@pytest.mark.many_programs
+@pytest.mark.parametrize(
+    ("dtype", "where"),
+    [
+        *((dtype, where) for dtype in ("float32", "float16", "bfloat16") for where in ("metric", "update")),
+        ("float8_e4m3fn", "update"),
+        pytest.param("float8_e4m3fn", "metric", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_a_tenth_is_caught_in_any_precision(dtype, where):
     def loss(weights, x):
         for w in weights:

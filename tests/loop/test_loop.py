@@ -185,6 +185,7 @@ def test_a_change_to_an_object_that_is_no_pytree_is_refused(change):
         ml.Loop(lambda state, x: (change(state, x), None), Unregistered(0)).step(np.ones(8))
 
 
+@pytest.mark.many_programs
 def test_settings_may_be_in_any_object():
     mesh = ml.Mesh("data:2")
     settings = Unregistered([np.float32(3), mesh, mesh.jax_mesh, ml.Layout(mesh, ("data",))])
@@ -330,6 +331,7 @@ def ctrl_c():
     signal.signal(signal.SIGINT, previous)
 
 
+@pytest.mark.many_programs
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize("method", ["step", "run", "update"])
 def test_ctrl_c_at_any_moment_leaves_a_whole_step(ctrl_c, method):
@@ -505,6 +507,7 @@ def test_a_jitted_step_follows_each_plans_microbatches():
         assert seen[-1] == 8 / count
 
 
+@pytest.mark.many_programs
 def test_many_steps_whose_metrics_are_not_read_do_not_deadlock():
     def step(weight, x):
         loss, gradient = jax.value_and_grad(lambda w: jnp.square(jnp.tanh(x @ w)).mean())(weight)
@@ -515,6 +518,7 @@ def test_many_steps_whose_metrics_are_not_read_do_not_deadlock():
     assert all(loss.is_ready() for loss in losses)
 
 
+@pytest.mark.many_programs
 @pytest.mark.parametrize(("leaves", "size", "split"), [(128, 1024, False), (127, 1024, True), (128, 1028, True)])
 def test_a_state_of_many_tiny_leaves_stays_whole(leaves, size, split):
     loop = ml.Loop(adding, [np.zeros(size, np.float32)] * leaves, mesh=ml.Mesh("data:4"))

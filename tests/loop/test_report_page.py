@@ -56,3 +56,27 @@ def test_a_folded_path_stands_for_exactly_its_members(keys):
 def test_layers_that_differ_keep_their_own_rows():
     rows = fold_paths([f"h/{i}/w" for i in range(5)], ["odd", *["usual"] * 4])
     assert rows == [("h/0/w", [0]), ("h/1..4/w", [1, 2, 3, 4])]
+
+
+def test_two_layers_fold_and_gradients_are_put_down_to_the_weights_and_not_their_average():
+    def step(state, x):
+        loss = lambda blocks: jax.numpy.sin(x @ blocks[0] @ blocks[1]).sum()  # noqa: E731
+        moments = jax.tree.map(jax.numpy.add, state["mu"], jax.grad(loss)(state["model_blocks"]))
+        new = jax.tree.map(jax.numpy.subtract, state["model_blocks"], moments)
+        return {"model_blocks": new, "mu": moments, "ema": jax.tree.map(jax.numpy.add, state["ema"], new)}, None
+
+    state = dict.fromkeys(["model_blocks", "mu", "ema"], [np.zeros((128, 128), np.float32)] * 2)
+    found = ml.Loop(step, state, mesh=ml.Mesh("data:2")).explain(np.ones((4, 128), np.float32))
+    causes = {cause for each in found.collectives for cause in each.cause.split(", ")}
+    assert causes == {"model_blocks/0", "model_blocks/1"} and "ema/0..1" in str(found)
+
+
+def test_environments_that_a_layout_splits_are_not_said_to_lack_a_batch():
+    def step(state):
+        return state | {"envs": jax.numpy.sin(state["envs"] @ state["w"])}, None
+
+    state = {"envs": np.ones((4096, 8), np.float32), "w": np.ones((8, 8), np.float32)}
+    split = ml.Loop(step, state, mesh=ml.Mesh("data:4"), layouts={"envs": ("data",)})
+    whole = ml.Loop(step, state, mesh=ml.Mesh("data:4"), update="replicated")
+    split.step(), whole.step()
+    assert not split.explain().notes and "Nothing in the step has a batch dimension" in whole.explain().notes[0]

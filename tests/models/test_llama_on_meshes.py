@@ -86,6 +86,7 @@ def smollm2():
     return reference, np.array([reference["input_ids"]], np.int32)
 
 
+@pytest.mark.exhaustive
 @pytest.mark.download
 def test_smollm2_computes_as_in_transformers(smollm2):
     reference, ids = smollm2

@@ -18,7 +18,9 @@ pytest.importorskip("huggingface_hub")
 REFERENCE = json.loads((Path(__file__).parents[1] / "data" / "transformers.json").read_text())
 
 
-@pytest.mark.parametrize("mesh", ["data:1", "data:3", "data:2,model:2"])
+@pytest.mark.parametrize(
+    "mesh", [*(pytest.param(f"data:{n}", marks=pytest.mark.exhaustive) for n in (1, 3)), "data:2,model:2"]
+)
 def test_distilgpt2_trains_as_in_transformers(mesh):
     reference = REFERENCE["gpt2"]
     model, params = ml.models.load(reference["model"])

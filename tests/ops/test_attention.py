@@ -87,6 +87,7 @@ def test_under_other_transformations():
     assert_trees_close(jax.jit(by_hand)(x["q"]), wanted)
 
 
+@pytest.mark.newest
 def test_under_the_callers_own_settings():
     x = inputs(2, 4, 2, 2)
     with jax.disable_jit():
@@ -100,6 +101,7 @@ def test_under_the_callers_own_settings():
     assert len(products) == 7 and all("HIGHEST" in line for line in products)
 
 
+@pytest.mark.newest
 def test_bfloat16_is_summed_in_float32():
     x = jax.tree.map(lambda a: a.astype(jnp.bfloat16), inputs(1, 260, 2, 1, size=16))
     found = on_mesh("data:1,seq:2,model:2", ("data", "seq", "model")).step(x)
@@ -159,6 +161,7 @@ def test_a_window_shortens_the_ring():
     assert (passes(None), passes(17)) == (7 * 6 + 2, 2 * 6 + 2)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("platform", "band", "packed"),
     [

@@ -110,7 +110,7 @@ def test_mosaic_in_interpret_mode(capability, tokens, heads, size, band, packed,
         patch.setattr(mosaic_gpu, "mma", lambda total, a, b: total + jnp.dot(a, b, preferred_element_type=np.float32))
         found = computed(Operands(q, k, v, *segments), Residuals(*kept, cotangent))
     for ours, theirs in zip(found, wanted, strict=True):
-        tolerance = 2 * float(jnp.finfo(dtype).eps) * max(1, np.abs(np.nan_to_num(theirs, neginf=0)).max())
+        tolerance = 2 * float(jnp.finfo(dtype).eps) * np.abs(np.nan_to_num(theirs, neginf=0)).max()
         np.testing.assert_allclose(np.asarray(ours, np.float32), theirs, rtol=0, atol=tolerance, equal_nan=False)
 
 

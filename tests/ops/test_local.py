@@ -62,6 +62,7 @@ def test_any_tiles_with_gradients(mesh, rows, tokens, features):
     assert_equal_to_one_device(step_of(LOCAL), state, [x], mesh, expected=(expected[0], expected[1][None]), **options)
 
 
+@pytest.mark.newest
 def test_the_kernel_sees_tiles_and_the_batch_is_not_gathered():
     seen = set()
 
@@ -91,6 +92,7 @@ def test_padding_repeats_the_same_rows_in_every_operand():
     np.testing.assert_allclose(loop.state, jax.jit(partial(step, shifted))(w, x)[0], rtol=1e-4)
 
 
+@pytest.mark.newest
 def test_a_kernel_keeps_its_callbacks_and_the_precision_of_the_step():
     seen = []
 
@@ -153,6 +155,7 @@ def in_a_python_loop(x, w):
     return x
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("layer", "message"),
     [

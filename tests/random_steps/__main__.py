@@ -25,7 +25,7 @@ def run_here(seeds):
     gc.set_threshold(200_000)
     for seed in seeds:
         try:
-            (Pipeline if arguments.pipelines else Case)(seed).run(arguments.records)
+            (Pipeline if arguments.pipelines else Case)(seed, arguments.dtype).run(arguments.records)
         except Exception:
             print(f"Seed {seed} fails:\n{traceback.format_exc(-2, chain=False)}", file=sys.stderr)
             print("fails", flush=True)
@@ -39,7 +39,7 @@ def run_apart(seeds):
         return []
     command = [sys.executable, os.path.dirname(__file__), str(len(seeds)), "--first", str(seeds[0]), "--here"]
     command += ["--records", arguments.records] if arguments.records else []
-    command += ["--pipelines"] * arguments.pipelines
+    command += ["--dtype", arguments.dtype] + ["--pipelines"] * arguments.pipelines
     verdicts = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout.split()
     failed, left = [seed for seed, x in zip(seeds, verdicts, strict=False) if x != "agrees"], seeds[len(verdicts) :]
     print(f"Seeds {seeds[0]} to {seeds[0] + len(verdicts) - 1}: {len(failed)} fail", flush=True)
@@ -51,6 +51,7 @@ parser.add_argument("count", type=int)
 parser.add_argument("--first", type=int, default=0, help="the first seed")
 parser.add_argument("--jobs", type=int, default=1, help="how many processes run at once")
 parser.add_argument("--pipelines", action="store_true", help="run steps with layers on stages")
+parser.add_argument("--dtype", default="float32", choices=["float32", "bfloat16", "float16"])
 parser.add_argument("--here", action="store_true", help="run in this process")
 parser.add_argument(
     "--records", type=Path, help="a folder that keeps one device's results, for a later run on a slower version of JAX"

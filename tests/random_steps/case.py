@@ -3,7 +3,6 @@
 import pickle
 import random
 import sys
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +18,13 @@ MESHES = [
 
 
 class Case:
-    def __init__(self, seed):
-        self.seed, self.choose = seed, random.Random(seed)
+    def __init__(self, seed, dtype=np.float32):
+        """`dtype` is that of the weights, the batch and each operation's result."""
+        self.seed, self.choose, self.dtype = seed, random.Random(seed), np.dtype(dtype)
         choose = self.choose
         self.mesh = ml.Mesh(choose.choice(MESHES))
         flavour = choose.choice(["plain"] * 4 + ["special", "narrow"])
+        flavour = flavour if self.dtype == np.float32 else "narrow"
         self.special, self.narrow = flavour == "special", flavour == "narrow"
         # Rounding could flip a comparison of narrow floats, and what LAPACK makes of a NaN is not specified.
         more = {"narrow": operations.NARROW * 4, "special": operations.JUMPY}
@@ -31,6 +32,7 @@ class Case:
         self.length, self.microbatches = choose.choice([2, 2, 3]), choose.choice([1, 1, 1, 1, 2])
         self.shape = [choose.choice([1, 2, 3, 4, 4, 5, 6, 8, 8, 12]) for _ in range(3)]
         self.shapes, self.used, self.on_mesh = {}, {}, False
+        self.jitted = jax.jit(lambda weights, batch: self.step(weights, batch))
 
     def layout(self, choose, rank):
         spec = [[] for _ in range(rank)]
@@ -41,7 +43,7 @@ class Case:
 
     def forward(self, weights, x, zero):
         y = operations.Source(str(self.seed), self, {**weights, "zero": zero}).chain(self.length)(x * weights["first"])
-        return jnp.sin(y).sum(), y
+        return jnp.sin(y.astype(np.float32)).sum(), y
 
     def step(self, weights, batch):
         if self.microbatches > 1:
@@ -59,8 +61,12 @@ class Case:
         return shape
 
     def inputs(self):
-        draw = partial(np.random.default_rng(self.seed).standard_normal, dtype=np.float32)
-        jax.eval_shape(self.forward, {"first": np.float32(0)}, np.zeros(self.shape, np.float32), np.int32(0))
+        generator = np.random.default_rng(self.seed)
+
+        def draw(shape):
+            return generator.standard_normal(shape, np.float32).astype(self.dtype)
+
+        jax.eval_shape(self.forward, {"first": np.zeros((), self.dtype)}, np.zeros(self.shape, self.dtype), np.int32(0))
         shapes = {"first": (self.shape[2],), **self.shapes}
         weights = {name: draw(self.shape_of(name, shape)) for name, shape in shapes.items()}
         x = draw((self.shape[0] * self.microbatches, *self.shape[1:]))
@@ -83,10 +89,10 @@ class Case:
         return options
 
     def on_one_device(self, weights, batch, records):
-        file = records and records / f"{self.seed}.pickle"
+        file = records and records / f"{self.seed}-{self.dtype}.pickle"
         if file and file.exists():
             return pickle.loads(file.read_bytes())
-        results = jax.device_get(jax.jit(self.step)(weights, batch))
+        results = jax.device_get(self.jitted(weights, batch))
         if file:
             file.write_bytes(pickle.dumps(results))
         return results
@@ -99,19 +105,48 @@ class Case:
         self.description = f"seed {self.seed}: {self.mesh}, {self.shape}, {list(self.used.values())}, {options}"
         loop = ml.Loop(self.step, weights, mesh=self.mesh, **options)
         metrics = jax.device_get(loop.step(batch))
+        self.on_mesh = False
+        noise = self.noise(weights, batch, expected)
         try:
-            self.compare(weights, (loop.state, metrics), expected)
+            self.compare(weights, (loop.state, metrics), expected, noise)
         except AssertionError:
             # XLA has faults on one device too, so an operation at a time has the last word.
-            self.on_mesh = False
             with jax.disable_jit():
-                self.compare(weights, (loop.state, metrics), jax.device_get(self.step(weights, batch)))
+                self.compare(weights, (loop.state, metrics), jax.device_get(self.step(weights, batch)), noise)
             print(f"Seed {self.seed} agrees with one device only without jit.", file=sys.stderr)
         return loop
 
-    def compare(self, weights, *outcomes):
-        got, wanted = ((jax.tree.map(np.subtract, state, weights), rest) for state, rest in outcomes)
-        for (path, one), other in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(wanted), strict=True):
-            scale = np.abs(other[np.isfinite(other)]).max(initial=1)
+    def noise(self, weights, batch, expected):
+        """For each result, how far one device's moves when the inputs move by a few roundings, or are in float32."""
+        generator, eps = np.random.default_rng(0), float(jnp.finfo(self.dtype).eps)
+
+        def shaken(x):
+            return (
+                (x * (1 + 2 * eps * generator.uniform(-1, 1, x.shape))).astype(x.dtype) if x.dtype == self.dtype else x
+            )
+
+        others = [self.jitted(*jax.tree.map(shaken, (weights, batch))) for _ in range(3)]
+        if (dtype := self.dtype) != np.float32:
+            self.dtype = np.dtype(np.float32)
+            others.append(
+                self.jitted(*jax.tree.map(lambda x: x.astype(np.float32) if x.dtype == dtype else x, (weights, batch)))
+            )
+            self.dtype = dtype
+        return jax.tree.map(lambda own, *rest: max(largest(wide(x) - wide(own)) for x in rest), expected, *others)
+
+    def compare(self, weights, got, wanted, noise):
+        """Relative to each leaf's own change, however small that is."""
+        before = weights, jax.tree.map(np.zeros_like, wanted[1])
+        rows = zip(jax.tree.leaves_with_path(got), *map(jax.tree.leaves, (wanted, before, noise)), strict=True)
+        for (path, one), other, start, moves in rows:
+            atol = (0.03 if self.narrow else 3e-4) * largest(wide(other) - wide(start)) + 2 * moves
             name = f"{jax.tree_util.keystr(path)} of {self.description}"
-            np.testing.assert_allclose(one, other, rtol=0, atol=(0.06 if self.narrow else 3e-4) * scale, err_msg=name)
+            np.testing.assert_allclose(wide(one), wide(other), rtol=0, atol=atol, err_msg=name)
+
+
+def wide(array):
+    return np.asarray(array, np.float64)
+
+
+def largest(array):
+    return np.abs(array[np.isfinite(array)]).max(initial=0)

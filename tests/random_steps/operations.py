@@ -31,7 +31,7 @@ class Source(random.Random):
     def weight(self, *shape):
         name = f"{self.path}w{next(self.names)}"
         self.case.shapes[name] = shape
-        return self.weights[name] if name in self.weights else jnp.zeros(shape)
+        return self.weights[name] if name in self.weights else jnp.zeros(shape, self.case.dtype)
 
     def size(self):
         return self.choice([1, 2, 3, 4, 4, 5, 6, 8, 8, 9, 12])
@@ -50,7 +50,7 @@ class Source(random.Random):
                 source = Source(f"{path}.{i}", self.case, self.weights)
                 operation = source.choice(self.case.operations + CONTROL * (path.count("c") < 3))
                 self.case.used[source.path] = operation.__name__
-                x = operation(source, x)
+                x = operation(source, x).astype(self.case.dtype)
                 x = x[:12, :12, :12] if x.size > 2000 else x
             return x
 

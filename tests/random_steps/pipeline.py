@@ -12,8 +12,8 @@ MESHES = ["data:1,stage:2", "data:1,stage:3", "stage:4,data:2", "data:2,stage:3"
 
 
 class Pipeline(Case):
-    def __init__(self, seed):
-        super().__init__(seed)
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
         choose = self.choose
         self.mesh, self.microbatches = ml.Mesh(choose.choice(MESHES)), choose.choice([1, 2, 3, 5])
         self.layers, self.backwards, self.remat = choose.randint(2, 6), choose.random() < 0.2, choose.random() < 0.3

@@ -33,6 +33,7 @@ def compiled(monkeypatch):
     return programs
 
 
+@pytest.mark.many_programs
 @pytest.mark.parametrize(
     "use",
     [
@@ -64,6 +65,7 @@ def test_an_initializer_sees_another_variable_as_it_was():
     assert_array_equal(average.components, [[1, 2]] * 3)
 
 
+@pytest.mark.many_programs
 def test_a_seed_gives_the_same_values_on_any_mesh():
     def draw():
         return jax.random.uniform(jax.random.key(7), (11, 5))

@@ -8,6 +8,8 @@ import pytest
 
 import meshloom as ml
 
+pytestmark = pytest.mark.many_programs
+
 CASES = json.loads((Path(__file__).parents[1] / "data/state/variables.json").read_text())["cases"]
 NUMPY_SCATTERS = {"scatter_min": np.minimum.at, "scatter_max": np.maximum.at}
 

@@ -11,6 +11,8 @@ from train.helpers import chat, encoder_of, examples_of, write_model, write_toke
 
 import meshloom as ml
 
+pytestmark = pytest.mark.pytorch
+
 trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
 

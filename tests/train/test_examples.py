@@ -68,6 +68,7 @@ def marked(encoder, text):
     return "".join(f"{{{text}}}" if index % 2 else text for index, text in enumerate(texts))
 
 
+@pytest.mark.lowest
 @pytest.mark.parametrize("name", TEMPLATES)
 @pytest.mark.parametrize("more", [{}, {"weight": 1}], ids=["by the frame", "turn by turn"])
 def test_the_assistants_words_and_ends_of_turn_are_scored(reader, name, more):

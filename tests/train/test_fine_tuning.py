@@ -87,6 +87,7 @@ def on_one_device(source, rank=None, stacked=True):
     return found
 
 
+@pytest.mark.lowest
 def test_packed_rows_in_microbatches_give_the_losses_of_each_chat_alone(tuned, folder):
     out, summary = tuned
     np.testing.assert_allclose(losses(out), on_one_device(folder / "llama", rank=2), rtol=2e-5)
@@ -141,7 +142,7 @@ def test_a_llama_too_large_for_the_host_is_refused_from_its_config(command, tmp_
     ("kind", "rank", "options"),
     [
         ("mixtral", None, ("--mesh", "data:2,expert:2,model:2", "--update", "layerwise")),
-        ("qwen2", 3, ("--mesh", "seq:2,model:2")),
+        pytest.param("qwen2", 3, ("--mesh", "seq:2,model:2"), marks=pytest.mark.exhaustive),
         ("gpt2", 2, ("--mesh", "data:3,seq:2")),
     ],
 )
@@ -186,7 +187,7 @@ def their_loss(model, tokenizer, chats):
     ("kind", "options"),
     [
         ("llama", ("--lora-alpha", 5, "--lora-targets", "q_proj,down_proj")),
-        ("qwen3", ("--optimizer", "lamb", "--learning-rate", 0.05)),
+        pytest.param("qwen3", ("--optimizer", "lamb", "--learning-rate", 0.05), marks=pytest.mark.exhaustive),
         ("mixtral", ()),
         ("gpt2", ()),
     ],

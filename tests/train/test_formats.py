@@ -75,6 +75,7 @@ def read(given):
     return [record for _, record in find_data(given, None, COLUMNS).records()]
 
 
+@pytest.mark.lowest
 @pytest.mark.parametrize("name", SAVED)
 def test_every_format_gives_the_strings_as_written(tmp_path, name):
     (tmp_path / name).write_bytes(SAVED[name])

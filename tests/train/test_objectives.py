@@ -75,9 +75,9 @@ def figures(run):
     [
         ("llama", 2, {"mesh": "data:3"}),
         pytest.param("qwen2", None, {"mesh": "data:1,model:3,seq:2"}, marks=slow),
-        pytest.param("gpt2", None, {"mesh": "data:2", "update": "layerwise"}, marks=slow),
+        pytest.param("gpt2", None, {"mesh": "data:2", "update": "layerwise"}, marks=pytest.mark.exhaustive),
         pytest.param("mistral", 2, {"mesh": "stage:2", "microbatches": 5}, marks=slow),
-        pytest.param("llama", None, {"mesh": "auto"}, marks=slow),
+        pytest.param("llama", None, {"mesh": "auto"}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_dpo_has_the_formulas_losses_and_gradients(folder, tmp_path, kind, rank, options):

@@ -98,6 +98,7 @@ def test_a_run_starts_from_anothers_model_and_tokenizer(served, tmp_path):
         run.export(tmp_path / "adapter", to="peft")
 
 
+@pytest.mark.lowest
 @pytest.mark.slow
 def test_a_run_keeps_the_revision_that_it_began_with(command, meshloom, hub, tmp_path):
     first, out = write_model(hub.folder / hub.main), tmp_path / "run"

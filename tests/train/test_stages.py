@@ -44,7 +44,7 @@ def test_stages_train_as_one_device_does_and_resume_and_export_without_them(comm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+@pytest.mark.parametrize("kind", [pytest.param("gpt2", marks=pytest.mark.exhaustive), "llama"])
 def test_adapters_go_through_stages(command, meshloom, tmp_path, kind):
     pytest.importorskip("transformers")
     data = write_lines(tmp_path / "chat.jsonl", [{"messages": messages} for messages in CHATS])

@@ -47,6 +47,7 @@ def copied(unbroken, tmp_path):
     return Path(shutil.copytree(unbroken, tmp_path / "run"))
 
 
+@pytest.mark.lowest
 def test_thirty_steps_learn_and_leave_their_records(unbroken, folder):
     summary = json.loads((folder / "summary.json").read_text())
     assert [row["step"] for row in metrics(unbroken)] == list(range(1, 31))
@@ -63,6 +64,7 @@ def test_thirty_steps_learn_and_leave_their_records(unbroken, folder):
     assert np.corrcoef(heights, losses(unbroken))[0, 1] < -0.999
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_three_axes_give_the_losses_of_one_device_and_pass_the_check(train, tmp_path):
     alone, split = tmp_path / "alone", tmp_path / "split"
@@ -162,6 +164,7 @@ def test_a_damaged_checkpoint_costs_only_its_steps(train, unbroken, copied):
     assert metrics(copied) == metrics(unbroken)
 
 
+@pytest.mark.lowest
 def test_more_steps_go_on_and_can_be_profiled_and_logged(train, unbroken, copied):
     events = pytest.importorskip("tensorboardX.proto.event_pb2")
     assert train(copied, "--profile", "32-33", "--tensorboard", steps=35).status == 0
@@ -207,6 +210,7 @@ def test_a_diverged_state_is_not_saved(train, tmp_path):
     assert ml.CheckpointManager(tmp_path / "checkpoints").latest() is None
 
 
+@pytest.mark.exhaustive
 @pytest.mark.slow
 def test_fine_tuning_starts_from_the_weights_and_uses_the_tokenizer(command, tmp_path):
     pytest.importorskip("transformers")
@@ -293,6 +297,7 @@ def test_a_mistake_gets_one_line(command, folder, arguments, message):
     assert len(result.errors.splitlines()) == 1
 
 
+@pytest.mark.exhaustive
 @pytest.mark.download
 def test_distilgpt2_is_fine_tuned_by_name(command, tmp_path):
     pytest.importorskip("transformers")

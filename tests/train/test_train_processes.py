@@ -83,6 +83,7 @@ def test_a_mesh_that_processes_cannot_share_is_refused(monkeypatch):
         plan_devices("data:3")
 
 
+@pytest.mark.lowest
 @pytest.mark.processes
 def test_the_cache_drops_what_was_used_least_lately(tmp_path):
     folder = tmp_path / "meshloom" / "compiled"

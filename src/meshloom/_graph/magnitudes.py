@@ -24,6 +24,8 @@ def most_size(value: Value, makers: Mapping[Value, Node]) -> float:
             return most_size(node.inputs[0], makers)
         if node.name == "mul" and any(numbers_of(x) is not None for x in node.inputs):
             return math.prod(most_size(x, makers) for x in node.inputs)
+        if node.name == "div" and (divisor := least(node.inputs[1], makers)) > 0:
+            return most_size(node.inputs[0], makers) / divisor
     return math.inf
 
 
@@ -37,6 +39,8 @@ def least(value: Value, makers: Mapping[Value, Node]) -> float:
     if node.name in ("add", "max") and any(numbers_of(x) is not None for x in node.inputs):
         bounds = [least(x, makers) for x in node.inputs]
         return sum(bounds) if node.name == "add" else max(bounds)
+    if node.name == "div" and value.is_float and (by := numbers_of(node.inputs[1])) is not None and (by > 0).all():
+        return float((least(node.inputs[0], makers) / by).min(initial=math.inf))
     for first, top, end, _ in node.carried():
         if top is value and (step := makers.get(end)) and step.name == "add" and top in step.inputs:
             # A counter, which no loop runs long enough to take round.

@@ -80,6 +80,8 @@ class _Search:
     def __init__(self, module: Module, sums: set[Node], split: set[Value], stopped: set[Value]) -> None:
         self.found, self.is_layerwise = module.found, module.is_layerwise
         self.sums, self.split, self.stopped = sums, split, stopped
+        self.trips = 1
+        """Of the scans that it is in. Adding over those could grow a part as much as a scale of this size."""
         self.linear: dict[Node, Sequence[int]] = {}
         self.makers: dict[Value, Node] = {}
         self.blocked: set[Value] = set()
@@ -136,7 +138,9 @@ class _Search:
         if node.name == "div" or traits.bilinear:
             # Any other scale could make the parts of a sum infinite, with different signs, and so the sum NaN.
             scale = node.inputs[1 if node.name == "div" else 1 - largest]
-            shrinks = least(scale, self.makers) >= 1 if node.name == "div" else most_size(scale, self.makers) <= 1
+            shrinks = (
+                least(scale, self.makers) >= 1 if node.name == "div" else most_size(scale, self.makers) <= self.trips
+            )
             shrinks |= traits.product and result.size <= _CONTRACTED * operand.size
             if not shrinks or (traits.product and result.dtype.itemsize < 4):
                 return []
@@ -146,7 +150,8 @@ class _Search:
         self.block(*node.inputs[node.carries :])
         self.makers.update((top, node) for _, top, _, _ in node.carried())
         self.makers.update((value, each) for body in node.bodies for each in body.nodes for value in each.outputs)
-        grew = True
+        grew, outer = True, self.trips
+        self.trips *= max(1, node.params.get("length", 1))
         while grew:
             for body in node.bodies:
                 self.visit(body)
@@ -158,6 +163,7 @@ class _Search:
                     grew |= top not in self.order
                     self.add(top, last)
                     self.exits[first] = self.exits[end] = None
+        self.trips = outer
         sums = [top for _, top, _, _ in node.carried() if self.travels(top) and top.size > 1]
         if self.is_layerwise and has_layers([top.nbytes for top in sums]):
             self.block(*sums)

@@ -27,27 +27,32 @@ from meshloom._graph.replay import replay
 
 def share_out(module: Module) -> None:
     """Give each device some of the matrices that an optimizer needs whole, and send each of them once."""
-    found = module.found
     for graph in module.graph.graphs():
-        regions = _regions(graph, found)
-        if len(regions) == 1 and _stack_length(regions[0]) == 1:
-            continue  # Split, one matrix at least keeps every device busy.
-        for stacked in (False, True):
-            own = [region for region in regions if (_stack_length(region) > 1) == stacked]
-            for chosen in [[region] for region in own] if stacked else [own] * bool(own):
-                _replace(graph, chosen, module, stacked)
+        regions = _regions(graph, module.found)
+        single = [region for region in regions if _stack_length(region) == 1]
+        # Split, a lone matrix at least keeps every device busy.
+        for chosen in [single] * (len(single) > 1) + [[region] for region in regions if region not in single]:
+            _replace(graph, chosen, module)
 
 
-def _replace(graph: Graph, regions: list[Graph], module: Module, stacked: bool) -> None:
+def _replace(graph: Graph, regions: list[Graph], module: Module) -> None:
     found, gone = module.found, {node for region in regions for node in region.nodes}
     inputs = list(dict.fromkeys(value for region in regions for value in region.inputs))
-    axes = tuple(x for x in found.sizes if x in found.axes.spread and any(x in found.of(v).stored for v in inputs))
-    first = next(node for node in regions[0].nodes if _products(node))
-    exchange = _Exchange(found, axes, inputs)
-    run = partial(exchange.by_layer if stacked else exchange.by_owner, regions)
+    results = [value for region in regions for value in region.outputs]
+    stored = {axis for value in inputs for axis in found.placement(value).axes}
+    stored.update(
+        axis
+        for value in results
+        if value in found.constraints
+        for own in found.constraints[value].dims
+        for axis in named(own)
+    )
+    if not (axes := tuple(axis for axis in found.sizes if axis in stored and axis in found.axes.spread)):
+        return
+    exchange, first = _Exchange(found, axes, inputs), next(node for node in regions[0].nodes if _products(node))
+    run = partial(exchange.by_owner if regions[1:] else exchange.by_layer, regions)
     new = traced(run, inputs, first, Reader(module.axes.mesh.shape))
     nodes = [*(node for node in graph.nodes if node not in gone), *new.nodes]
-    results = [value for region in regions for value in region.outputs]
     nodes += [Node("copy", [x], [y], lambda x: [x]) for x, y in zip(new.outputs, results, strict=True)]
     # One matrix may wait for a result of another.
     if len(ordered := in_order(nodes)) == len(nodes):
@@ -64,13 +69,12 @@ def _products(node: Node) -> list[Node]:
 
 
 def _regions(graph: Graph, found: Partition) -> list[Graph]:
-    """Each has products of gradients that would send, and all that lies between them."""
+    """Each has products of gradients, and all that lies between them."""
 
     def needs_whole(node: Node) -> bool:
         is_of_gradients = all(found.of(x).is_summed for x in node.inputs) and len(node.outputs[0].shape) > 1
-        split = (found.of(x).stored.intersection(found.placement(x).axes) for x in node.inputs)
         stays = node in found.splits and all(any(x.dims[:1]) and len(x.dims) > 2 for x in found.splits[node].results)
-        return is_of_gradients and any(split) and not stays
+        return is_of_gradients and not stays
 
     def can_move(node: Node) -> bool:
         inside = [(x.has_effects or x.traits.once or x.manual, x.outputs) for x in node.walk()]
@@ -123,15 +127,19 @@ class _Exchange:
         self.found, self.axes, self.inputs, self.count = found, axes, inputs, parts(axes, found.sizes)
 
     def by_layer(self, regions: list[Graph], *arrays: jax.Array) -> list[jax.Array]:
-        length = _stack_length(regions[0])
-        return replay(regions[0], [self.on(x, 0) if x.ndim > 2 and len(x) == length else x for x in arrays])
+        def moved(value: Value, array: jax.Array) -> jax.Array:
+            # Without the first layout, the gradient would be summed whole to serve both.
+            is_stack = array.ndim > 2 and len(array) == _stack_length(regions[0])
+            return self.on(self.on(array, self.layout(value)[0]), 0) if is_stack else array
+
+        return replay(regions[0], list(map(moved, self.inputs, arrays)))
 
     def by_owner(self, regions: list[Graph], *arrays: jax.Array) -> list[jax.Array]:
         given = dict(zip(self.inputs, arrays, strict=True))
         shares: list[list[Graph]] = [[] for _ in range(min(self.count, len(regions)))]
         for region in sorted(regions, key=_work, reverse=True):
             min(shares, key=lambda share: sum(map(_work, share))).append(region)
-        split = [value for value in self.inputs if self.found.placement(value).axes]
+        split = [value for value in self.inputs if len(value.shape) > 1 or self.found.placement(value).axes]
         taken = [[x for x in split if any(x in region.inputs for region in share)] for share in shares]
         made = [[value for region in share for value in region.outputs] for share in shares]
         everywhere = [value for value in self.inputs if value not in split]

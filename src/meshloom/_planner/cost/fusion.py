@@ -82,4 +82,5 @@ def _is_alias(node: Node) -> bool:
 
 
 def _fuses(node: Node) -> bool:
-    return node.traits.elementwise or node.traits.only_moves or (node.traits.cheap and not node.inputs)
+    traits = node.traits
+    return not traits.flops and (traits.elementwise or traits.only_moves or (traits.cheap and not node.inputs))

@@ -34,6 +34,7 @@ def linear(params, batch):
     return ((params["items"][batch["item"]] + params["users"][batch["user"]]) @ params["dense"]).mean()
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("optimizer", "mesh", "options"),
     [
@@ -62,12 +63,14 @@ def passes_over_tiles(report):
     return found - {"parameter", "get-tuple-element", "bitcast", "fusion", "scatter", "dynamic-update-slice"}
 
 
+@pytest.mark.newest
 def test_many_steps_to_a_dispatch_stay_in_place():
     loop = ml.Loop(*job(OPTIMIZERS["adagrad"], params=weights(100_000)), mesh=ml.Mesh("data:3"))
     loop.run(clicks(2))
     assert not passes_over_tiles(loop.explain())
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("optimizer", [ADAGRAD, optax.adam(0.1)], ids=["by rows", "dense"])
 @pytest.mark.parametrize(
     ("options", "width"),
@@ -79,6 +82,7 @@ def test_traffic_is_that_of_the_rows(optimizer, options, width):
     assert explained(optimizer, "data:4", **options).sent_bytes <= 2 * there_and_back
 
 
+@pytest.mark.newest
 def test_a_table_is_gathered_where_that_sends_less():
     step, state = job(optax.sgd(0.1))
     report = assert_equal_to_one_device(step, state, clicks(1, 4096), "data:4")
@@ -86,6 +90,7 @@ def test_a_table_is_gathered_where_that_sends_less():
     assert any("params/items" in cause for cause in moved) and not any("params/users" in cause for cause in moved)
 
 
+@pytest.mark.newest
 def test_a_look_up_in_a_branch_is_noted():
     def sometimes(params, batch):
         return jax.lax.cond(batch["user"][0] > 0, loss, lambda *_: jnp.float32(0), params, batch)
@@ -110,6 +115,7 @@ def test_it_compiles_for_gpus_with_no_large_temporary():
     assert_no_large_temporary("h100:8")
 
 
+@pytest.mark.newest
 @pytest.mark.tpu_compiler
 def test_it_compiles_for_a_tpu_slice_with_no_large_temporary():
     pytest.importorskip("libtpu")

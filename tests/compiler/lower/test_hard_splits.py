@@ -132,6 +132,7 @@ def test_a_scatter_of_a_batch_that_does_not_divide(kind):
     check(scatter, (3, 10, 5), "data:3,model:2", ("data", None, "model"))
 
 
+@pytest.mark.optimized
 def test_a_part_of_an_array_moved_onto_itself():
     """Plain `jit` on a CPU gets this wrong if the array has just been reshaped, as a tile that has travelled has."""
 
@@ -148,6 +149,7 @@ def test_a_part_of_an_array_moved_onto_itself():
     np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
+@pytest.mark.optimized
 def test_a_slice_that_starts_out_of_range_and_is_then_split():
     mesh = ml.Mesh("data:2")
 

@@ -10,6 +10,8 @@ from jobs import draw
 
 import meshloom as ml
 
+pytestmark = pytest.mark.optimized
+
 
 def assert_identical(fn, x, mesh="data:2", **options):
     results = ml.Loop(lambda state, x: (state, fn(x)), (), mesh=ml.Mesh(mesh), **options).step(x)

@@ -133,7 +133,7 @@ def test_values_that_are_not_in_the_file_are_refused(copy, kind):
 
 @pytest.mark.slow
 def test_the_example_learns_as_keras_does_and_splits_the_slots(tmp_path):
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "keras_mlp.py"))
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "keras_mlp.py"))
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "These leaves are not split")
         model, loop, losses = example["main"]()

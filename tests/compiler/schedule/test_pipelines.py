@@ -75,6 +75,7 @@ def sent_between_stages(report):
     return [c for c in report.collectives if "stage" in c.axes]
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     ("mesh", "layers", "microbatches", "options"),
     [
@@ -96,7 +97,8 @@ def test_a_pipeline_equals_one_device(mesh, layers, microbatches, options):
 @pytest.mark.slow
 @pytest.mark.processes
 @pytest.mark.parametrize(
-    ("mesh", "processes", "devices", "stages"), [("stage:3", 3, 1, 3), ("stage:2,data:2", 2, 2, 2)]
+    ("mesh", "processes", "devices", "stages"),
+    [pytest.param("stage:3", 3, 1, 3, marks=pytest.mark.exhaustive), ("stage:2,data:2", 2, 2, 2)],
 )
 def test_a_pipeline_across_processes_equals_one_device(mesh, processes, devices, stages):
     result = launch(
@@ -137,6 +139,7 @@ def test_activation_memory_does_not_grow_with_the_microbatches():
     assert temporaries(32) < 1.1 * temporaries(4)
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("mesh", ["data:1,stage:1", "stage:2"])
 @pytest.mark.parametrize("weighted", [False, True])
 def test_microbatches_hold_one_copy_of_the_gradients(mesh, weighted):

@@ -22,7 +22,7 @@ LLAMA = ml.models.Llama(128, 64, 256, 2, 16, stacked=True, compute_dtype="bfloat
 @pytest.mark.parametrize(
     ("model", "target", "axes", "update"),
     [
-        (MODEL, "h100:8", "data:8", "sharded"),
+        pytest.param(MODEL, "h100:8", "data:8", "sharded", marks=pytest.mark.exhaustive),
         (MODEL, "h100:2x8", "data:8,model:2", "sharded"),
         (LLAMA, "h100:8", "data:4,model:2", "sharded"),
         (LLAMA, "h100:2x8", "data:16", "layerwise"),

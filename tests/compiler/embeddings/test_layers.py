@@ -45,6 +45,7 @@ def test_equinox():
     assert_stays_sparse(step, state, "params/weight")
 
 
+@pytest.mark.frameworks
 @pytest.mark.parametrize("optimizer", ["SGD", "Adagrad"])
 def test_keras_with_its_own_optimizers(optimizer):
     keras = pytest.importorskip("keras")
@@ -63,7 +64,7 @@ def test_keras_with_its_own_optimizers(optimizer):
 
 @pytest.mark.slow
 def test_the_example_learns_as_on_one_device():
-    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "dlrm.py"))
+    example = runpy.run_path(str(Path(__file__).parents[3] / "examples" / "dlrm.py"))
     loop, losses, area = example["main"]()
     assert area > 0.7 and len(updated_by_rows(loop.explain())) == 2
     _, alone = on_one_device(example["step"], example["make_state"](), islice(example["clicks"](0), 3))

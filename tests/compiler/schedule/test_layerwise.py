@@ -50,6 +50,7 @@ def test_weights_that_are_updated_and_used_again_in_one_step():
     assert_equal_to_one_device(twice, jax.jit(state)(), [draw(1, 4, 6)], "data:2", update="layerwise")
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize(
     "options", [{"remat": True}, pytest.param({"microbatches": 2, "dtype": jnp.bfloat16}, marks=pytest.mark.slow)]
 )
@@ -84,6 +85,7 @@ def adapter_job(freeze):
     )
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("freeze", ["by hand", "by optax"])
 def test_frozen_leaves_stay_gathered_when_asked(freeze):
     step, state, batches = adapter_job(freeze)
@@ -134,3 +136,14 @@ def test_a_plan_gathers_frozen_leaves_if_they_fit(tmp_path):
     assert [candidate.pop("frozen") for candidate in saved["candidates"]] == ["gathered", "sharded"]
     (tmp_path / "older.json").write_text(json.dumps(saved))
     assert ml.Plan.load(tmp_path / "older.json").best.frozen == "sharded"
+
+
+def test_weights_that_are_normalized_inside_a_loop():
+    def loss(weights, x):
+        for w in weights:
+            x = jnp.tanh(x @ (w / jnp.linalg.norm(w)))
+        return (x**2).mean()
+
+    step = lambda weights, x: ml.accumulate(loss, weights, x, microbatches=2)[::-1]  # noqa: E731
+    weights, batches = [draw(i, 67, 67) + 1 for i in range(5)], [draw(9, 12, 67) + 1]
+    assert_equal_to_one_device(step, weights, batches, "data:3", update="layerwise")

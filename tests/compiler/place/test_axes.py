@@ -46,6 +46,7 @@ def test_a_llama_with_an_uneven_sequence_on_three_axes():
     assert report.device_bytes < 1.2 * report.state_bytes / 8
 
 
+@pytest.mark.many_programs
 def test_a_split_sequence_shares_the_work_and_gathers_only_keys_and_values():
     step, state = training(*llama(64, 64, layers=1), SGD)
     ids = jax.ShapeDtypeStruct((4, 65), np.int32)
@@ -58,6 +59,7 @@ def test_a_split_sequence_shares_the_work_and_gathers_only_keys_and_values():
     assert sum(c.bytes * c.count for c in activations) == 4 * keys
 
 
+@pytest.mark.many_programs
 def test_a_model_axis_costs_two_sums_a_block_each_way():
     step, state = training(*llama(512, 64, layers=2), SGD)
     loop = ml.Loop(step, state, mesh=ml.Mesh("model:2"), layouts=LLAMA_LAYOUTS)
@@ -215,6 +217,7 @@ def gpt_job(**options):
     return *training(model.loss, params, SGD), tokens(8, 1), model.layouts
 
 
+@pytest.mark.many_programs
 @pytest.mark.parametrize(
     ("job", "mesh", "options"),
     [

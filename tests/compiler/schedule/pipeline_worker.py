@@ -6,7 +6,7 @@ from pathlib import Path
 
 import meshloom as ml
 
-sys.path[0] = str(Path(__file__).parents[1])
+sys.path[0] = str(Path(__file__).parents[2])
 ml.initialize(cpu_devices=int(sys.argv[2]))
 tests = runpy.run_path(str(Path(__file__).with_name("test_pipelines.py")))
 step, state = tests["language_job"](4, 3)
