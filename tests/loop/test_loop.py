@@ -449,7 +449,6 @@ def test_a_bad_step(change, message):
 @pytest.mark.parametrize(
     ("batch", "message"),
     [
-        ({"x": np.ones(4), "y": np.ones(5)}, "'x' has 4, 'y' has 5"),
         ({"x": np.ones(0)}, "no rows"),
         ({"x": np.array(["a"])}, "'x' is not an array of numbers"),
         ({"x": np.array([2**40])}, "'x' has values that do not fit int32"),

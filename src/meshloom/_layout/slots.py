@@ -98,7 +98,7 @@ def warn_of_lost_slots(
             f"optimizer's slots for weights that are: {some_text(lost, 4)}. Their paths do not say which weight they "
             "belong to. Name a slot after its weight, as in 'opt/mu/dense/kernel' for 'params/dense/kernel', or give "
             "it a rule in layouts=. The rule None says that a leaf is meant to stay unsplit.",
-            stacklevel=5,
+            stacklevel=6,
         )
 
 

@@ -1,6 +1,7 @@
 """The programs that a loop has built, kept for as long as the state is held as they expect."""
 
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from types import MethodType
@@ -49,13 +50,13 @@ class Programs:
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
         self._version = builder.held.version
-        self._training: dict[Hashable, Steps] = {}
+        self._training: OrderedDict[Hashable, Steps] = OrderedDict()
         self.calls: list[Call] = []
         """The least lately used first. Not weak references, or processes could differ in what they compile."""
 
     def training(self, batch: Batch) -> Steps:
         self._drop_outdated()
-        if (steps := self._training.pop(batch.signature, None)) is None:
+        if batch.signature not in self._training:
             with ctrl_c_kept():
                 steps = self._builder.training(batch)
             self._drop_outdated()
@@ -66,9 +67,10 @@ class Programs:
                     stacklevel=4,
                 )
             if len(self._training) == _SHAPES_KEPT:
-                del self._training[next(iter(self._training))]
-        self._training[batch.signature] = steps
-        return steps
+                self._training.popitem(last=False)
+            self._training[batch.signature] = steps
+        self._training.move_to_end(batch.signature)
+        return self._training[batch.signature]
 
     def call(self, fn: object, signature: object, trace: Callable[[], Draft]) -> Call:
         """A new function object is traced, but compiled only if it computes something new, unlike under `jax.jit`."""
@@ -90,7 +92,7 @@ class Programs:
 
     def _drop_outdated(self) -> None:
         if self._version != self._builder.held.version:
-            self._training, self.calls, self._version = {}, [], self._builder.held.version
+            self._training, self.calls, self._version = OrderedDict(), [], self._builder.held.version
 
 
 def _is_fixed(node: object) -> bool:
