@@ -26,6 +26,7 @@ if _TYPE_CHECKING:
     from meshloom._state.replicate import replicate
     from meshloom._state.variable import Variable
     from meshloom._topology.topology import Topology
+    from meshloom._torch.net import from_torch
     from meshloom._train.api import train
     from meshloom._train.objectives.interface import Objective
 
@@ -45,6 +46,7 @@ __all__ = [
     "accumulate",
     "assign_devices",
     "attention",
+    "from_torch",
     "initialize",
     "local",
     "models",
@@ -73,6 +75,7 @@ _HOMES = {
     "accumulate": "_ops.microbatches.accumulate",
     "assign_devices": "_layout.assignment",
     "attention": "_ops.attention",
+    "from_torch": "_torch.net",
     "initialize": "_cluster.initialize",
     "local": "_ops.local",
     "partition": "_layout.tiles",

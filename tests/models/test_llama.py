@@ -15,7 +15,7 @@ import meshloom as ml
 from meshloom._base.paths import flatten_with_paths
 from meshloom._graph import jaxprs
 from meshloom._layout.patterns import matches
-from meshloom.models._head import chunk_count, cross_entropy
+from meshloom._ops.head import chunk_count, cross_entropy
 
 Llama, slow = ml.models.Llama, pytest.mark.slow
 

@@ -36,6 +36,7 @@ def show(
     ] = None,
     model: options.Model = None,
     revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = None,
     tokenizer: options.Tokenizer = None,
     chat_template: options.ChatTemplate = None,
     add_tokens: options.AddTokens = None,

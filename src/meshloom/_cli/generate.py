@@ -27,11 +27,13 @@ def generate(
     seed: Annotated[int, option("Options", "For sampling.", min=0, max=2**32 - 1, metavar="N")] = 0,
     mesh: Annotated[str, option("Options", "Such as model:4, for a model that one device cannot hold.")] = "data:1",
     revision: options.Revision = None,
+    trust_remote_code: options.TrustRemoteCode = None,
     precision: options.Precision = None,
     as_json: Annotated[bool, option("Options", "Print each answer as a line of JSON.", "--json")] = False,
 ) -> None:
     """Answer a prompt in the model's chat template, and stop at the end of the turn."""
-    settings = read_settings(options.given({"model": model, "revision": revision, "precision": precision}))
+    chosen = {"model": model, "revision": revision, "trust_remote_code": trust_remote_code, "precision": precision}
+    settings = read_settings(options.given(chosen))
     devices = start(mesh)
     import jax
 

@@ -27,6 +27,9 @@ Files = Annotated[
 ]
 Encoding = Annotated[str | None, option("Data", "Of every file that has no byte-order mark.", show_default="UTF-8")]
 Model = Annotated[str | None, option("Model", "A Hugging Face name, a model's folder, or a run's.", "--from")]
+TrustRemoteCode = Annotated[
+    bool | None, option("Model", "Run the Python files that come with the model.", "--trust-remote-code")
+]
 Revision = Annotated[str | None, option("Model", "A branch, a tag or a commit on the hub.")]
 Tokenizer = Annotated[str | None, option("Model", "Another model's. The tables grow to hold it.", metavar="MODEL")]
 ChatTemplate = Annotated[str | None, option("Model", "A Jinja file, in place of the model's.", metavar="FILE")]

@@ -18,7 +18,7 @@ from meshloom._train.data.tokenizer import ByteTokenizer, ModelTokenizer, Tokeni
 from meshloom._train.optimizers import ELEMENTWISE
 from meshloom._train.settings import DEFAULT_SIZES, Settings
 from meshloom.models import GPT2
-from meshloom.models._registry import MODEL_TYPES, family_for, family_of
+from meshloom.models._registry import family_of, model_from
 from meshloom.models._sources import TOKENIZER_SUBFOLDER, Published, Source, Trained, open_source
 
 _ROWS_AT_A_TIME = 4096
@@ -47,7 +47,17 @@ class Base:
             raise TypeError(f"model is a name, a folder or (model, params), not a {type(settings.model).__name__}")
         else:
             self.source = None if record else open_source(settings.model, settings.revision)
-            self.model = _from_config(self.source.config if self.source else (record or {})["config"], settings.model)
+            self.model = self._from_config(self.source.config if self.source else (record or {})["config"])
+
+    def _from_config(self, config: dict[str, Any]) -> Any:
+        def code() -> str:
+            return (self.source or open_source(self.settings.model, self.settings.revision)).code_folder()
+
+        if config.get("model_type") == "bert":
+            raise ValueError(f"the model must predict the next token, but {self.name} is a BERT")
+        if (self._record or {}).get("has_code") and not self.settings.trust_remote_code:
+            raise ValueError(f"this run's model, {self.name}, has code of its own; give --trust-remote-code again")
+        return model_from(config, code if self.settings.trust_remote_code else None)
 
     @property
     def name(self) -> str:
@@ -127,7 +137,7 @@ class Base:
                 raise ValueError(f"{option} is for the models of meshloom.models; build it into your own, or drop it")
             return model
         can_stack = isinstance(settings.optimizer, str) and settings.optimizer in ELEMENTWISE
-        stacked = can_stack and (family.prefers_stacked or stages > 1)
+        stacked = can_stack and (family.prefers_stacked(model) or stages > 1)
         if self._record is not None or self._params is not None:
             stacked = bool(self._record.get("stacked")) if self._record else model.stacked
         if stages > 1 and not can_stack:
@@ -146,7 +156,7 @@ class Base:
             )
         if mesh.shape.get("expert", 1) > 1 and not getattr(model, "experts", None):
             raise ValueError(
-                f"the mesh axis 'expert' splits the experts of a Mixtral, and {self.name} has none; "
+                f"the mesh axis 'expert' splits the experts of a mixture, and {self.name} has none; "
                 "use 'data', 'seq' or 'model'"
             )
         rates = [field.name for field in fields(model) if field.name.endswith("dropout")]
@@ -165,7 +175,8 @@ class Base:
                 replace(model, vocabulary=self.model.vocabulary), self.source.tensors(), self.name
             )
         paths, leaves, structure = flatten_with_paths(params)
-        are_tables = (path.split("/")[-2] in family.tables for path in paths)
+        tables = family.tables(model)
+        are_tables = (path.rpartition("/")[0].rpartition("/")[2] in tables for path in paths)
         return structure.unflatten(
             _grown(x, model.vocabulary) if flag else x for x, flag in zip(leaves, are_tables, strict=True)
         )
@@ -179,19 +190,23 @@ class Base:
         if isinstance(model, GPT2):  # Transformers would take GPT-2's own.
             config |= dict.fromkeys(("bos_token_id", "eos_token_id"), None if is_bytes else self.tokenizer.end_token)
         is_changed = bool(settings.tokenizer or settings.add_tokens or settings.chat_template)
-        return {
-            "config": config,
-            "source": settings.model if isinstance(settings.model, str) else None,
-            "revision": settings.revision,
-            "is_from_run": isinstance(source, Trained) or bool(earlier.get("is_from_run")),
-            "prefix": "params",
-            "stacked": model.stacked,
-            "adapters": "adapters" if lora else None,
-            "lora": lora,
-            "end_tokens": [] if is_bytes else self.end_tokens(),
-            "own_tokenizer": is_changed,
-            "new_tokens": self.has_new_tokens,
-        } | ({"dtype": self.dtype} if self.dtype else {})
+        return (
+            {
+                "config": config,
+                "source": settings.model if isinstance(settings.model, str) else None,
+                "revision": settings.revision,
+                "is_from_run": isinstance(source, Trained) or bool(earlier.get("is_from_run")),
+                "prefix": "params",
+                "stacked": model.stacked,
+                "adapters": "adapters" if lora else None,
+                "lora": lora,
+                "end_tokens": [] if is_bytes else self.end_tokens(),
+                "own_tokenizer": is_changed,
+                "new_tokens": self.has_new_tokens,
+            }
+            | ({"dtype": self.dtype} if self.dtype else {})
+            | ({"has_code": True} if getattr(model, "code", None) else {})
+        )
 
 
 def end_tokens(tokenizer: Tokenizer, of_model: Any, vocabulary: int) -> list[int]:
@@ -203,29 +218,23 @@ def end_tokens(tokenizer: Tokenizer, of_model: Any, vocabulary: int) -> list[int
     return [token for token in dict.fromkeys(found) if token is not None and 0 <= token < vocabulary]
 
 
-def _from_config(config: dict[str, Any], name: str) -> Any:
-    if (family := family_for(config)) is None:
-        found = "is a BERT" if (kind := config.get("model_type")) == "bert" else f"has the model_type {kind!r}"
-        raise ValueError(f"the model must be of the type {', '.join(MODEL_TYPES)}, but {name} {found}")
-    return family.model.from_config(config)
-
-
 def _grown(table: Any, rows: int) -> Any:
     """A new token starts as the mean of the others, and so changes what the model predicts very little."""
-    own, width = table.shape
+    own, *others = table.shape
     if own == rows:
         return table
 
-    def read(start: int, stop: int, columns: slice) -> np.ndarray:
-        index = slice(start, min(stop, own)), columns
+    def read(start: int, stop: int, columns: Index) -> np.ndarray:
+        index = slice(start, min(stop, own)), *columns
         return table.read(index) if isinstance(table, Lazy) else np.asarray(table[index], np.float32)
 
-    parts = (read(start, start + _ROWS_AT_A_TIME, slice(0, width)) for start in range(0, own, _ROWS_AT_A_TIME))
+    every = tuple(slice(0, size) for size in others)
+    parts = (read(start, start + _ROWS_AT_A_TIME, every) for start in range(0, own, _ROWS_AT_A_TIME))
     mean = np.sum([part.sum(0, np.float64) for part in parts], 0) / own
 
     def fill(index: Index, out: np.ndarray) -> None:
-        out[...] = mean[index[1]]
+        out[...] = mean[index[1:]]
         if index[0].start < own:
-            out[: own - index[0].start] = read(index[0].start, index[0].stop, index[1])
+            out[: own - index[0].start] = read(index[0].start, index[0].stop, index[1:])
 
-    return Lazy((rows, width), np.dtype(np.float32), fill)
+    return Lazy((rows, *others), np.dtype(np.float32), fill)

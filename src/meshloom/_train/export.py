@@ -9,7 +9,7 @@ from meshloom._checkpoint.errors import CheckpointError
 from meshloom._checkpoint.importers.libraries import Opened
 from meshloom._train.base import end_tokens
 from meshloom._train.data.tokenizer import ModelTokenizer, has_tokenizer
-from meshloom.models._files import as_json, tokenizer_files
+from meshloom.models._files import as_json, code_files, tokenizer_files
 from meshloom.models._merging import peft_settings
 from meshloom.models._save import for_transformers, stored_as
 from meshloom.models._sources import Trained
@@ -40,6 +40,7 @@ def export_of(opened: Opened, to: str, prefix: str | None, dtype: str | None) ->
         files[_GENERATION], config = as_json(generation | {"eos_token_id": listed}), config | {"eos_token_id": listed}
     if to == "peft":
         return _adapter(run, files, dtype)._replace(notes=notes)
+    files |= code_files(run.code_folder() if run.record.get("has_code") else None)
     return for_transformers(config, run.tensors(), files, dtype or run.dtype)._replace(notes=notes)
 
 

@@ -27,8 +27,8 @@ _FIXED = (
     *("lora", "lora_alpha", "lora_targets", "objective", "optimizer", "seed"),
 )
 """A change to one of these would make it another run."""
-_OF_ONE_START = ("mesh", "check", "profile", "out")
-"""The next start may be on another machine."""
+_OF_ONE_START = ("mesh", "check", "profile", "out", "trust_remote_code")
+"""The next start may be on another machine, and a folder must not be able to grant trust."""
 _UNSAID = ("data", "encoding", "microbatches", "update", "save_every", "eval_every", "keep", "tensorboard")
 
 

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -13,9 +14,8 @@ from meshloom._compiler.backends import backend_of
 from meshloom._layout.mesh import Mesh
 from meshloom._train.data.feeds import Reading
 from meshloom._train.data.rows import Shape
-from meshloom.models import _head
 from meshloom.models._family import Family
-from meshloom.models._generation import has_ended, pick
+from meshloom.models._generation import Sampling, without_cache
 from meshloom.models._layers import Patterns
 from meshloom.models._registry import family_of
 from meshloom.models._tokens import Tokens
@@ -45,46 +45,51 @@ class Network:
     def has_dropout(self) -> bool:
         if self.family is None:
             return "key" in inspect.signature(self.model.logits).parameters
-        return any(rate for name, rate in vars(self.model).items() if name.endswith("dropout"))
+        return self.family.has_dropout(self.model)
 
     def reading(self, platform: str) -> Reading:
         # A balance loss counts every token of every text. A TPU's fused attention cannot follow a tree.
-        shares = self.family is not None and not self.balance and backend_of(platform).nests_segments
+        family = self.family
+        shares = family and family.shares_openings and not self.balance and backend_of(platform).nests_segments
         within = (getattr(self.model, "window", None) or 4 * _NO_LIMIT) if shares else 0
-        return Reading(self.context, packs=self.family is not None, shares_within=within, is_whole=bool(self.balance))
+        return Reading(
+            self.context,
+            packs=bool(family and family.packs(self.model)),
+            shares_within=within,
+            is_whole=bool(self.balance),
+        )
 
     def layouts(self, mesh: Mesh) -> Patterns | None:
-        """The model's own, with the layers of every stack over the stages, an adapter's too."""
-        model = self.model
         if self.family is None or mesh.shape.get("stage", 1) == 1:
-            return getattr(model, "layouts", None)
-        in_layers = (pattern for pattern in model.layouts if model.dims[pattern][0] == "layers")
-        staged: Patterns = {pattern: ("stage", *model.layouts[pattern][1:]) for pattern in in_layers}
-        return model.layouts | staged | {self.family.stack: ("stage",)}
+            return getattr(self.model, "layouts", None)
+        return self.family.staged_layouts(self.model)
 
     def score(
         self, params: Any, rows: Mapping[str, jax.Array], shape: Shape, key: jax.Array | None, temperature: float
     ) -> tuple[jax.Array, jax.Array | None]:
         """The log-probability of each target. For a balance loss, also the routing, summed over the tokens."""
-        ids, targets, family = rows["ids"], rows["targets"], self.family
-        if family is None:
+        ids, targets, places = rows["ids"], rows["targets"], None if shape.is_in_place else rows["places"]
+        if self.family is None:
             noise = {"key": key} if key is not None and self.has_dropout else {}
-            x, routing = (
-                self.model.logits(params, ids.reshape(-1, shape.stride or 1), **noise).reshape(*ids.shape, -1),
-                None,
-            )
-        else:
-            tokens = Tokens.of(ids, None) if shape.stride else Tokens(*(rows.get(name) for name in Tokens._fields))  # type: ignore[arg-type]
-            x, routing = family.output(self.model, params, tokens, key)
+            x = self.model.logits(params, ids.reshape(-1, shape.stride or 1), **noise).reshape(*ids.shape, -1)
+            x = x if places is None else jnp.take_along_axis(x, places[..., None], 1, mode="clip")
+            x = x if temperature == 1 else x / temperature
+            is_target = lax.broadcasted_iota(jnp.int32, x.shape, 2) == targets[..., None]
+            return jnp.where(is_target, jax.nn.log_softmax(x.astype(jnp.float32)), 0).sum(-1), None
+        score = partial(self.family.score, self.model, params)
+        if shape.stride and shape.stride < ids.shape[1]:
+            # Each text is read as a row, with its targets in their own places.
+            if places is not None:
+                at = jnp.arange(len(ids))[:, None], places
+                targets = jnp.full_like(ids, -1).at[at].max(targets)
+            ids, own = (x.reshape(-1, shape.stride) for x in (ids, targets))
+            found = score(Tokens.of(ids, None), key, None, own, temperature)[0].reshape(targets.shape)
+            return found if places is None else jnp.where(rows["targets"] >= 0, found[at], 0), None
+        tokens = Tokens.of(ids, None) if shape.stride else Tokens(*(rows.get(name) for name in Tokens._fields))  # type: ignore[arg-type]
+        found, routing = score(tokens, key, places, targets, temperature)
         if routing is not None:
             routing = (jnp.where(rows["is_token"][..., None, None], routing, 0) if shape.whole else routing).sum((0, 1))
-        if not shape.is_in_place:
-            x = jnp.take_along_axis(x, rows["places"][..., None], 1, mode="clip")
-        x = x if temperature == 1 else x / temperature
-        if family is not None:
-            return _head.log_probs(x, family.head(self.model, params), targets), routing
-        is_target = lax.broadcasted_iota(jnp.int32, x.shape, 2) == targets[..., None]
-        return jnp.where(is_target, jax.nn.log_softmax(x.astype(jnp.float32)), 0).sum(-1), None
+        return found, routing
 
     def generate(
         self,
@@ -104,22 +109,9 @@ class Network:
             how = {} if key is None else {"key": key, "temperature": temperature, "top_k": top_k, "samples": samples}
             made = self.model.generate(params, ids, tokens, mask=mask, end_tokens=end_tokens, **how)
             return made.reshape(len(ids), samples, tokens)
-        # With no cache, or past the model's context, it reads the latest tokens again for each new one.
-        ids, lengths = (
-            jnp.repeat(jnp.pad(ids, [(0, 0), (0, tokens)]), samples, 0),
-            jnp.repeat(mask.sum(1), samples)[:, None],
-        )
-        window = min(self.context, ids.shape[1] - 1)
-        column = lax.broadcasted_iota(jnp.int32, ids.shape, 1)
 
-        def add(ids: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
-            end = lengths + number
-            start = jnp.maximum(end - window, 0)
-            logits = self.model.logits(params, jnp.take_along_axis(ids, start + column[:, :window], 1))
-            last = jnp.take_along_axis(logits, (end - start - 1)[..., None], 1).astype(jnp.float32)
-            token = pick(last, None if key is None else jax.random.fold_in(key, number), temperature, top_k)
-            before = jnp.take_along_axis(ids, end - 1, 1)
-            token = jnp.where((number > 0) & has_ended(before, end_tokens), before, token)
-            return jnp.where(column == end, token, ids), token[:, 0]
+        def logits_at(ids: jax.Array, places: jax.Array) -> jax.Array:
+            return jnp.take_along_axis(self.model.logits(params, ids), places[..., None], 1)
 
-        return lax.scan(add, ids, jnp.arange(tokens))[1].T.reshape(-1, samples, tokens)
+        sampling = Sampling(tokens, samples, temperature, top_k, tuple(end_tokens))
+        return without_cache(logits_at, self.context, sampling, ids, mask, key)

@@ -10,6 +10,7 @@ import optax
 
 from meshloom._base.paths import path_text
 from meshloom._train.settings import LEARNING_RATES, Settings
+from meshloom.models._transformers.model import STACK
 
 ELEMENTWISE = ("adamw", "adam", "lion", "sgd")
 """The others measure whole matrices, and would take a stack of layers for one."""
@@ -52,7 +53,9 @@ def make_optimizer(settings: Settings, rate: Any, *, decays_all: bool = False) -
 def _is_decayed(keys: tuple[Any, ...], weight: jax.Array) -> bool:
     """Norms and biases are not. In a stack they have two dimensions, so their names decide too."""
     path = path_text(keys)
-    return weight.ndim > 1 and not (path.endswith("bias") or "norm/" in path or "/ln_" in path)
+    return weight.ndim > 1 + bool(STACK.search(path)) and not (
+        path.endswith("bias") or "norm/" in path or "/ln_" in path
+    )
 
 
 def rate_at(settings: Settings, step: int, steps: int) -> float:

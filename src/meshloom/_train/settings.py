@@ -55,6 +55,7 @@ class Settings:
     encoding: str | None = None
     model: Any = None
     revision: str | None = None
+    trust_remote_code: bool | None = None
     tokenizer: Any = None
     chat_template: str | None = None
     add_tokens: list[str] | None = None
@@ -118,6 +119,10 @@ class Settings:
             (
                 self.revision and not isinstance(self.model, str),
                 "--revision is for a model on the hub; name one with --from",
+            ),
+            (
+                self.trust_remote_code and not isinstance(self.model, str),
+                "--trust-remote-code is for a published model; name one with --from",
             ),
             (self.eval_every and is_none(self.eval), "--eval-every has nothing to score with --eval none; drop either"),
             *(
@@ -321,7 +326,7 @@ _READERS: dict[str, _Reader] = {
     ),
     **dict.fromkeys(("beta", "weight_decay", "clip"), _number("0 or more", lambda x: x >= 0)),
     **dict.fromkeys(("dropout", "lora_dropout"), _number("from 0 to less than 1", lambda x: 0 <= x < 1)),
-    **dict.fromkeys(("check", "tensorboard"), _of_type(bool, "true or false")),
+    **dict.fromkeys(("check", "tensorboard", "trust_remote_code"), _of_type(bool, "true or false")),
     "seed": _count(0, 2**32 - 1),
     "warmup": _number("a number of steps, or a share of them below 1", lambda x: 0 <= x < 1 or (x > 0 and x % 1 == 0)),
     "data": _files,

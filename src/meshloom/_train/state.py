@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import jax
@@ -28,8 +28,8 @@ class Outline:
 
     @cached_property
     def shapes(self) -> Any:
-        model = self.model
-        return jax.eval_shape(lambda: model.init(jax.random.key(0)) if family_of(model) else self.base.weights(model))
+        family = family_of(self.model)
+        return family.shapes(self.model) if family else jax.eval_shape(lambda: self.base.weights(self.model))
 
     @property
     def weights(self) -> int:
@@ -62,10 +62,11 @@ class Outline:
         family = family_of(self.model)
         assert self.lora and family
         adapters = self.lora.init(params, self.base.settings.seed or 0)
+        tables = family.tables(self.model) if self.base.has_new_tokens else ()
         for path, leaf in zip(*flatten_with_paths(params)[:2], strict=True):
-            *outer, name, _ = path.split("/")
-            if name in family.tables and self.base.has_new_tokens:
-                (adapters[outer[0]] if outer else adapters)[name] = {"weight": leaf}
+            *outer, name = path.split("/")
+            if outer and outer[-1] in tables:
+                reduce(lambda holder, key: holder.setdefault(key, {}), outer, adapters)[name] = leaf
         return adapters
 
 

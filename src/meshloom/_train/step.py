@@ -11,12 +11,13 @@ import numpy as np
 import optax
 from jax import lax
 
+from meshloom._ops.head import balance_loss
 from meshloom._ops.microbatches.accumulate import accumulate
 from meshloom._train.data.rows import Arrays, Row, Shape, arrays_of
 from meshloom._train.network import Network
 from meshloom._train.objectives.interface import Objective, Scores
 from meshloom.models import LoRA
-from meshloom.models._head import balance_loss
+from meshloom.models._family import UNTRAINED
 
 State = dict[str, Any]
 Metrics = dict[str, jax.Array]
@@ -95,7 +96,10 @@ class Step:
         updates, slots = self.optimizer(batch["rate"]).update(grads, state["optimizer"], state[name])
         metrics = {"loss": loss, "gradient_norm": optax.tree.norm(grads)}
         metrics |= {key: total / batch["count"] for key, total in sums.items()}
-        return state | {name: optax.apply_updates(state[name], updates), "optimizer": slots}, metrics
+        trained = optax.apply_updates(state[name], updates)
+        if isinstance(trained, dict) and UNTRAINED in trained:  # They have no gradient, but would decay.
+            trained[UNTRAINED] = state[name][UNTRAINED]
+        return state | {name: trained, "optimizer": slots}, metrics
 
     def evaluate(self, state: State, rows: Arrays) -> Metrics:
         """The sums of the objective's terms, with no dropout."""

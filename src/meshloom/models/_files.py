@@ -63,6 +63,10 @@ def tokenizer_files(folder: Path | None) -> dict[str, bytes]:
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
 
+def code_files(folder: str | None) -> dict[str, bytes]:
+    return {} if folder is None else {file.name: file.read_bytes() for file in sorted(Path(folder).glob("*.py"))}
+
+
 def as_json(value: object) -> bytes:
     return (json.dumps(value, indent=2) + "\n").encode()
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from meshloom._base.counts import checked_count
-from meshloom.models._head import scores
+from meshloom._ops.head import scores
 from meshloom.models._layers import Params, Rows, cast, like_ids
 from meshloom.models._settings import checked_tokens, is_positive
 from meshloom.models._tokens import Tokens, as_rows
@@ -19,6 +19,8 @@ KeysAndValues = tuple[jax.Array, jax.Array]
 """Each `[rows, tokens, kv heads, head size]`."""
 Attend = Callable[[Any, jax.Array, jax.Array, jax.Array], jax.Array]
 """From a layer's cache, and the queries, keys and values of the new tokens, to attention's result."""
+LogitsAt = Callable[[Any, Params, jax.Array, jax.Array], jax.Array]
+"""For a model with no cache: from it, its weights, ids and a place in each row, to the logits there."""
 
 _BLOCK = 256
 
@@ -33,7 +35,7 @@ class Decoder(NamedTuple):
     head: Callable[[Any, Params], jax.Array]
 
 
-class _Sampling(NamedTuple):
+class Sampling(NamedTuple):
     tokens: int
     samples: int
     temperature: float
@@ -59,7 +61,7 @@ class _Progress(NamedTuple):
 
 
 def generate(
-    decoder: Decoder,
+    decoder: Decoder | LogitsAt,
     model: Any,
     params: Params,
     ids: jax.Array,
@@ -88,16 +90,46 @@ def generate(
     each = () if samples is None else (checked_count("samples", samples),)
     top_k = None if top_k is None else checked_count("top_k", top_k)
     ends = checked_tokens("end_tokens", end_tokens, model.vocabulary)
-    how = _Sampling(tokens, max(each, default=1), float(temperature), top_k, ends)
+    how = Sampling(tokens, max(each, default=1), float(temperature), top_k, ends)
     real = None if mask is None else as_rows(like_ids(ids, "mask", mask)).astype(bool)
-    return _generate(decoder, model, how, params, as_rows(ids), real, key).reshape(*ids.shape[:-1], *each, tokens)
+    if isinstance(decoder, Decoder):
+        made = _generate(decoder, model, how, params, as_rows(ids), real, key)
+    else:
+        made = without_cache(partial(decoder, model, params), model.context, how, as_rows(ids), real, key)
+    return made.reshape(*ids.shape[:-1], *each, tokens)
+
+
+def without_cache(
+    logits_at: Callable[[jax.Array, jax.Array], jax.Array],
+    context: int,
+    how: Sampling,
+    ids: jax.Array,
+    mask: jax.Array | None,
+    key: jax.Array | None,
+) -> jax.Array:
+    """`[prompts, samples, tokens]`. The latest `context` tokens are read again for each new one."""
+    is_padding, ids = lax.sort((jnp.zeros(ids.shape, bool) if mask is None else ~mask, ids), dimension=1, num_keys=1)
+    ids = jnp.repeat(jnp.pad(ids, [(0, 0), (0, how.tokens)]), how.samples, 0)
+    lengths = jnp.repeat((~is_padding).sum(1), how.samples)[:, None]
+    window, column = min(context, ids.shape[1] - 1), lax.broadcasted_iota(jnp.int32, ids.shape, 1)
+
+    def add(ids: jax.Array, number: jax.Array) -> tuple[jax.Array, jax.Array]:
+        end = lengths + number
+        start = jnp.maximum(end - window, 0)
+        last = logits_at(jnp.take_along_axis(ids, start + column[:, :window], 1), end - start - 1).astype(jnp.float32)
+        token = pick(last, None if key is None else jax.random.fold_in(key, number), how.temperature, how.top_k)
+        before = jnp.take_along_axis(ids, end - 1, 1)
+        token = jnp.where((number > 0) & has_ended(before, how.end_tokens), before, token)
+        return jnp.where(column == end, token, ids), token[:, 0]
+
+    return lax.scan(add, ids, jnp.arange(how.tokens))[1].T.reshape(-1, how.samples, how.tokens)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2))
 def _generate(
     decoder: Decoder,
     model: Any,
-    how: _Sampling,
+    how: Sampling,
     params: Params,
     ids: jax.Array,
     mask: jax.Array | None,

@@ -12,8 +12,9 @@ from jax.typing import DTypeLike
 from meshloom._base.paths import flatten_with_paths
 from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom._layout.lazy import Lazy
-from meshloom.models import _generation, _head, _layers, _settings
-from meshloom.models._family import Family
+from meshloom._ops import head as _head
+from meshloom.models import _generation, _layers, _settings
+from meshloom.models._family import Family, scoring, staged
 from meshloom.models._files import checked_tensor, lazy_weight
 from meshloom.models._layers import Params, Patterns, Rows
 from meshloom.models._tokens import Tokens, as_rows, shifted, starts_of
@@ -517,11 +518,10 @@ FAMILY = Family(
     model_types=("gpt2",),
     from_tensors=_from_tensors,
     tensor_names=_tensor_names,
-    output=_output,
-    head=_table,
+    score=scoring(_output, _table),
     kept_values=lambda model, tokens: 22 * model.width + 2 * model.heads * tokens,
     projections=("c_attn", "c_proj", "c_fc"),
-    tables=("wte",),
-    stack="h",
+    tables=lambda model: ("wte",),
+    staged_layouts=lambda model: staged("h", model),
     is_transposed=True,
 )

@@ -10,16 +10,19 @@ from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom._layout.lazy import Lazy, as_arrays
 from meshloom.models._bert import BERT
 from meshloom.models._files import checked_tensor, lazy_weight
-from meshloom.models._gpt2 import GPT2
 from meshloom.models._layers import Params
-from meshloom.models._llama.model import Llama
-from meshloom.models._registry import MODEL_TYPES, family_for
+from meshloom.models._registry import family_for, model_from
 from meshloom.models._sources import open_source
 
 
 def load(
-    source: str | os.PathLike[str], *, lazy: bool = False, revision: str | None = None, **options: Any
-) -> tuple[Llama | GPT2 | BERT, Params]:
+    source: str | os.PathLike[str],
+    *,
+    lazy: bool = False,
+    revision: str | None = None,
+    trust_remote_code: bool = False,
+    **options: Any,
+) -> tuple[Any, Params]:
     """Read a published model and its weights.
 
     Args:
@@ -28,11 +31,13 @@ def load(
         lazy: Whether to read nothing yet. The weights then serve only as a `Loop`'s state, and each process reads
             its own tiles straight from the checkpoint.
         revision: A branch, a tag or a commit on the hub.
+        trust_remote_code: Whether to run the Python files that come with a model of a type that is not ours.
         **options: The model's keyword-only fields, such as `compute_dtype`.
 
     Returns:
-        A `Llama`, a `GPT2` or a `BERT`, and its weights as float32 NumPy arrays, so that no device holds them before a
-        `Loop` splits them. They are mapped from a temporary file, and take no memory of their own.
+        A `Llama`, a `GPT2`, a `BERT`, or any other causal language model of Transformers, which needs PyTorch. And its
+        weights as float32 NumPy arrays, so that no device holds them before a `Loop` splits them.
+        They are mapped from a temporary file, and take no memory of their own.
 
     Raises:
         ValueError: The config has a setting that the model does not implement, or a tensor is missing or misshapen.
@@ -53,14 +58,11 @@ def load(
     """
     opened = open_source(source, revision)
     config, kind = opened.config, opened.config.get("model_type")
-    if family := family_for(config):
-        model = family.model.from_config(config, **options)
-        params = family.from_tensors(model, opened.tensors(), source)
-    elif kind == "bert":
+    if kind == "bert":
         model, params = _bert(config, opened.tensors(), source, options)
     else:
-        known = ", ".join(map(repr, ("bert", *MODEL_TYPES)))
-        raise ValueError(f"{source} has the model_type {kind!r}; only {known} can be loaded")
+        model = model_from(config, opened.code_folder if trust_remote_code else None, **options)
+        params = family_for(config).from_tensors(model, opened.tensors(), source)
     leaves, structure = jax.tree.flatten(params)
     return model, params if lazy else jax.tree.unflatten(structure, as_arrays(leaves))
 

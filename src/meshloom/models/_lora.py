@@ -12,16 +12,18 @@ import numpy as np
 
 from meshloom._base.counts import checked_count
 from meshloom._base.paths import flatten_with_paths
+from meshloom.models._family import UNTRAINED
 from meshloom.models._layers import Dropout, Params
 from meshloom.models._registry import FAMILIES
 from meshloom.models._settings import check_positive, fill_rates
+from meshloom.models._transformers.model import STACK
 
 _FAMILY_BY_PROJECTION = {name: family for family in FAMILIES for name in family.projections}
 
 
 @dataclass(frozen=True)
 class LoRA:
-    """Low-rank adapters for a `Llama` or a `GPT2`, with the meaning that PEFT gives to their settings.
+    """Low-rank adapters for a causal language model, with the meaning that PEFT gives to their settings.
 
     Raises:
         ValueError: A setting is out of range.
@@ -79,7 +81,9 @@ class LoRA:
             ```
         """
         present = {key for path in flatten_with_paths(params)[0] for key in path.split("/")}
-        known = [name for name in _FAMILY_BY_PROJECTION if name in present]
+        known = (
+            _matrices_in_blocks(params) if UNTRAINED in params else [x for x in _FAMILY_BY_PROJECTION if x in present]
+        )
         targets = known if self.targets is None else self.targets
         if not targets or set(targets) - set(known):
             raise ValueError(f"LoRA's targets are {list(targets)}; choose from this model's projections, {known}")
@@ -90,7 +94,7 @@ class LoRA:
                 return np.zeros(shape, np.float32)
             return (generator.uniform(-1, 1, shape) / np.sqrt(shape[-1])).astype(np.float32)
 
-        paths, leaves, structure = flatten_with_paths(self._outline(params, targets))
+        paths, leaves, structure = flatten_with_paths(self._outline(params, targets, UNTRAINED not in params))
         layer_by_layer = sorted(zip(paths, leaves, strict=True), key=lambda pair: re.sub(r"/\d+/", "/", pair[0]))
         drawn = {path: values(path, leaf.shape) for path, leaf in layer_by_layer}
         return structure.unflatten([drawn[path] for path in paths])
@@ -136,15 +140,27 @@ class LoRA:
 
         return joined(params, adapters)
 
-    def _outline(self, params: Any, targets: Sequence[str], name: str = "") -> Any:
+    def _outline(self, params: Any, targets: Sequence[str], is_ours: bool, name: str = "") -> Any:
         if isinstance(params, list):
-            return [self._outline(layer, targets) for layer in params]
+            return [self._outline(layer, targets, is_ours) for layer in params]
         if not isinstance(params, dict):
             return None
-        if name not in targets:
-            return {key: found for key, inner in params.items() if (found := self._outline(inner, targets, key))}
+        if name not in targets or "weight" not in params:
+            return {
+                key: found for key, inner in params.items() if (found := self._outline(inner, targets, is_ours, key))
+            }
         *layers, outputs, inputs = params["weight"].shape
-        if _FAMILY_BY_PROJECTION[name].is_transposed:
+        if is_ours and _FAMILY_BY_PROJECTION[name].is_transposed:
             outputs, inputs = inputs, outputs
         shapes = {"lora_A": (*layers, self.rank, inputs), "lora_B": (*layers, outputs, self.rank)}
         return {key: {"weight": jax.ShapeDtypeStruct(shape, np.float32)} for key, shape in shapes.items()}
+
+
+def _matrices_in_blocks(params: Params) -> list[str]:
+    """For a model of Transformers. A mixture's router is left out."""
+    found = (
+        path.split("/")[-2]
+        for path, leaf in zip(*flatten_with_paths(params)[:2], strict=True)
+        if re.search(r"/\d+(-\d+)?/.*/weight$", path) and len(leaf.shape) == 2 + bool(STACK.search(path))
+    )
+    return [name for name in dict.fromkeys(found) if name not in ("gate", "router") and not name.isdigit()]

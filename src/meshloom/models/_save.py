@@ -12,7 +12,7 @@ from meshloom._base.paths import flatten_with_paths
 from meshloom._checkpoint.convert import Export, write_export
 from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom.models._bert import BERT
-from meshloom.models._files import as_json, tokenizer_files
+from meshloom.models._files import as_json, code_files, tokenizer_files
 from meshloom.models._layers import Params
 from meshloom.models._merging import merged, published
 from meshloom.models._registry import FAMILIES
@@ -32,7 +32,7 @@ def save(
     """Write a model for Transformers, and for `load`. In a job of several processes, call it on one.
 
     Args:
-        model: A `Llama`, a `GPT2` or a `BERT`.
+        model: A `Llama`, a `GPT2`, a `BERT`, or what `load` has made.
         params: Its weights, such as those in `loop.state`. Adapters that `LoRA.apply` has put in are merged.
         folder: Where to write. No file in it is replaced.
         dtype: What to store the weights as: "float32", "bfloat16" or "float16".
@@ -55,7 +55,8 @@ def save(
     family = next((family for family in FAMILIES if isinstance(model, family.model)), None)
     if family is None and not isinstance(model, BERT):
         raise TypeError(f"save takes a model of meshloom.models, not a {type(model).__name__}; use meshloom.save")
-    given, wanted = _leaves(params), _leaves(jax.eval_shape(lambda: model.init(jax.random.key(0))))
+    given = _leaves(params)
+    wanted = _leaves(family.shapes(model) if family else jax.eval_shape(lambda: model.init(jax.random.key(0))))
     for path in (*wanted, *given):
         shapes = [tree[path].shape if path in tree else "nothing" for tree in (given, wanted)]
         if shapes[0] != shapes[1] and not path.endswith(("/lora_A/weight", "/lora_B/weight")):
@@ -63,8 +64,9 @@ def save(
     if family is None:
         tensors = {path.replace("/", "."): leaf for path, leaf in given.items()}
     else:
-        tensors = merged(family, published(family, model, given))
+        tensors = family.as_saved(model, merged(family, published(family, model, given)))
     files = {} if tokenizer is None else tokenizer_files(open_source(tokenizer).tokenizer_folder())
+    files |= code_files(getattr(model, "code", None))
     write_export(for_transformers(model.to_config(), tensors, files, dtype), os.fspath(folder))
 
 

@@ -33,6 +33,9 @@ class Published:
     def tokenizer_folder(self) -> Path | None:
         return fetch(self.name, "config.json", *TOKENIZER_FILES, revision=self.revision)
 
+    def code_folder(self) -> str:
+        return str(fetch(self.name, "config.json", "*.py", revision=self.revision))
+
     def tensors(self) -> dict[str, Tensor]:
         return safetensors_files.read(self._weights_file, mapped=True)
 
@@ -53,14 +56,14 @@ class Trained:
     def __init__(self, opened: Opened, prefix: str | None = None) -> None:
         record = opened.huggingface
         config = record.get("config") if isinstance(record, dict) else None
-        if record is None or not isinstance(config, dict) or (family := family_for(config)) is None:
+        if record is None or not isinstance(config, dict):
             raise CheckpointError(
                 f"{opened.path} records no model configuration, as those of `meshloom train` do. "
                 "Use `meshloom checkpoint convert --to safetensors` for the arrays alone."
             )
-        self.name, self.record, self.config, self.family = opened.path, record, config, family
+        self.name, self.record, self.config, self.family = opened.path, record, config, family_for(config)
         self._leaves, self._prefix = opened.tensors, prefix or record.get("prefix")
-        self._model = family.model.from_config(config, stacked=bool(record.get("stacked")))
+        self._model = self.family.model.from_config(config, stacked=bool(record.get("stacked")))
 
     @cached_property
     def dtype(self) -> str:
@@ -89,6 +92,9 @@ class Trained:
             return open_source(source).tokenizer_folder()
         return fetch(source, "config.json", *TOKENIZER_FILES, revision=self.record.get("revision"))
 
+    def code_folder(self) -> str:
+        return open_source(self.record["source"], self.record.get("revision")).code_folder()
+
     def adapters(self) -> dict[str, Tensor]:
         """With the weights, if any, that were trained beside them."""
         name = self.record.get("adapters")
@@ -97,7 +103,8 @@ class Trained:
     def tensors(self) -> dict[str, Tensor]:
         weights = published(self.family, self._model, under(self._leaves, self._prefix))
         lora = self.record.get("lora")
-        return merged(self.family, weights | self.adapters(), lora["alpha"] / lora["rank"] if lora else 1.0)
+        tensors = merged(self.family, weights | self.adapters(), lora["alpha"] / lora["rank"] if lora else 1.0)
+        return tensors if self.record.get("has_code") else self.family.as_saved(self._model, tensors)
 
 
 Source = Published | Trained

@@ -79,6 +79,14 @@ def tree_attention(q: jax.Array, k: jax.Array, v: jax.Array, reach: jax.Array) -
     return _attend(forward, Operands(*varying_alike(q, k, v, index, reach.astype(np.int32))))
 
 
+def band_attention(
+    q: jax.Array, k: jax.Array, v: jax.Array, band: Band, scale: float, own: jax.Array | None, other: jax.Array | None
+) -> jax.Array:
+    """Within any band, where the queries' segments are `own` and the keys' `other`. Each query must see a key."""
+    segments = [] if own is None or other is None else [own, other]
+    return _attend(Forward(band, scale), Operands(*varying_alike(q, k, v, *segments)))
+
+
 def _check(q: jax.Array, k: jax.Array, v: jax.Array) -> None:
     fits = 3 <= q.ndim == k.ndim and k.shape == v.shape and (q.shape[:-3], q.shape[-1]) == (k.shape[:-3], k.shape[-1])
     if not fits or not all(k.shape[-3:]) or q.shape[-2] % k.shape[-2]:

@@ -11,8 +11,9 @@ import numpy as np
 
 from meshloom._base.paths import flatten_with_paths
 from meshloom._layout.lazy import Lazy
-from meshloom.models import _generation, _head, _layers
-from meshloom.models._family import Family
+from meshloom._ops import head as _head
+from meshloom.models import _generation, _layers
+from meshloom.models._family import Family, scoring, staged
 from meshloom.models._layers import Params, Patterns, Rows
 from meshloom.models._llama import config as configs
 from meshloom.models._llama import decoder, tensors, weights
@@ -347,11 +348,10 @@ FAMILY = Family(
     model_types=MODEL_TYPES,
     from_tensors=tensors.from_tensors,
     tensor_names=tensors.tensor_names,
-    output=decoder.output,
-    head=decoder.head,
+    score=scoring(decoder.output, decoder.head),
     kept_values=_kept_values,
     projections=("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
-    tables=("embed_tokens", "lm_head"),
-    stack="layers",
-    prefers_stacked=True,  # A deep model then compiles as quickly as one layer.
+    tables=lambda model: ("embed_tokens", "lm_head"),
+    staged_layouts=lambda model: staged("layers", model),
+    prefers_stacked=lambda model: True,  # A deep model then compiles as quickly as one layer.
 )

@@ -1,5 +1,6 @@
 """Losses and log-probabilities straight from the last layer's output, with a chunk of the logits alive at a time."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -23,7 +24,7 @@ def cross_entropy(x: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Arra
     It is a scalar, so each chunk's gradients are known up to a factor as soon as its logits are. Taking them then
     costs three products over the vocabulary, as holding all logits does, where recomputing would cost four.
     """
-    return _total(x, head, targets) / jnp.maximum((targets >= 0).sum(), 1).astype(jnp.float32)
+    return total_loss(x, head, targets) / jnp.maximum((targets >= 0).sum(), 1).astype(jnp.float32)
 
 
 def balance_loss(shares: jax.Array, probabilities: jax.Array) -> jax.Array:
@@ -70,11 +71,11 @@ log_probs.defvjp(_log_probs_and_slopes, _pull_back, symbolic_zeros=True)
 
 
 @jax.custom_jvp
-def _total(x: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
+def total_loss(x: jax.Array, head: jax.Array, targets: jax.Array) -> jax.Array:
     return _sweep(x, head, targets, summed=True)[0]
 
 
-@partial(_total.defjvp, symbolic_zeros=True)
+@partial(total_loss.defjvp, symbolic_zeros=True)
 def _total_and_tangent(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
     for_x, for_head = (not isinstance(tangent, SymbolicZero) for tangent in tangents[:2])
     total, *gradients = _sweep(*primals, summed=True, for_x=for_x, for_head=for_head)
@@ -128,8 +129,35 @@ def _sweep(
         zeros = jnp.zeros((), jnp.float32) if summed else None, jnp.zeros(head.shape, jnp.float32) if for_head else None
         pieces = _cut(x, count, 0), _cut(targets, count, -1), None if factors is None else _cut(factors, count, 0)
         (total, of_head), each = lax.scan(add_chunk, zeros, pieces)
-        losses, of_x = jax.tree.map(lambda x: lax.collapse(jnp.moveaxis(x, 0, 2), 1, 3)[:, :tokens], each)
+        losses, of_x = jax.tree.map(partial(_joined, tokens=tokens), each)
     return total if summed else losses, of_x, of_head
+
+
+def adjusted_losses(
+    x: jax.Array,
+    head: jax.Array,
+    bias: jax.Array | None,
+    targets: jax.Array,
+    squash: Callable[[jax.Array], jax.Array] | None,
+) -> jax.Array:
+    """Each token's, where the logits get a bias or go through a function. The backward pass makes each chunk again."""
+
+    @partial(jax.checkpoint, prevent_cse=False)
+    def chunk(pieces: tuple[jax.Array, jax.Array]) -> jax.Array:
+        x, targets = pieces
+        logits = scores(x, head) if bias is None else scores(x, head) + bias.astype(jnp.float32)
+        logits = logits if squash is None else squash(logits)
+        is_target = lax.broadcasted_iota(jnp.int32, logits.shape, 2) == targets[..., None]
+        return jnp.where(targets >= 0, jax.nn.logsumexp(logits, -1) - jnp.where(is_target, logits, 0).sum(-1), 0)
+
+    count = chunk_count(x.shape[0], x.shape[1], x.shape[2], len(head))
+    if count == 1:
+        return chunk((x, targets))
+    return _joined(lax.map(chunk, (_cut(x, count, 0), _cut(targets, count, -1))), x.shape[1])
+
+
+def _joined(chunks: jax.Array, tokens: int) -> jax.Array:
+    return lax.collapse(jnp.moveaxis(chunks, 0, 2), 1, 3)[:, :tokens]
 
 
 def _cut(array: jax.Array, count: int, fill: int) -> jax.Array:

@@ -1,0 +1,1 @@
+"""PyTorch modules as JAX functions. Only this package imports PyTorch."""
