@@ -34,6 +34,7 @@ nav:
       - doctor.md
       - embeddings.md
       - guides/from-pytorch.md
+      - pytorch.md
       - from-tensorflow.md
   - Topics:
       - loop.md

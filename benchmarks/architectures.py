@@ -32,7 +32,9 @@ SIZES = {
     "hidden_size_per_layer_input|global_head_dim|index_head_dim": 8,
     "mamba_n_heads|mamba_num_heads": 8,
     "num_experts|num_local_experts|n_routed_experts|moe_num_experts|rotary_dim|sliding_window|state_size": 4,
-    "mamba_d_state|(mamba_)?chunk_size|attention_chunk_size|index_n_heads|index_topk": 4,
+    "mamba_d_state|(mamba_)?chunk_size|attention_chunk_size|index_n_heads": 4,
+    # Every token. Among fewer there are equal scores, and PyTorch does not say which of those topk takes.
+    "index_topk": 16,
     "num_experts_per_tok|moe_k|moe_topk": 2,
     "n_group|topk_group|n_groups|mamba_n_groups|first_k_dense_replace": 1,
     "max_position_embeddings|n_positions|max_seq_len": 64,
@@ -45,24 +47,37 @@ STAGES = {"hidden_sizes": [8, 16], "depths": [1, 2], "num_stages": 2, "image_siz
 PICTURES = {"image_size": 32, "patch_size": 8}
 WAVES = {"conv_dim": [8, 8], "conv_stride": [5, 2], "conv_kernel": [10, 3], "num_conv_pos_embeddings": 8}
 WAVES |= {"num_conv_pos_embedding_groups": 2, "classifier_proj_size": 8}
+DEFAULTS = {}
+ENCODERS = "albert bert convbert deberta deberta-v2 distilbert electra ernie esm fnet modernbert mpnet roberta"
 OTHERS = {
-    "AutoModelForMaskedLM": dict.fromkeys(
-        "albert bert convbert deberta deberta-v2 distilbert electra ernie esm fnet modernbert mpnet roberta".split(), {}
+    "AutoModelForMaskedLM": dict.fromkeys(ENCODERS.split(), DEFAULTS),
+    "AutoModelForSeq2SeqLM": dict.fromkeys(
+        ["bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5", "umt5"], DEFAULTS
     ),
-    "AutoModelForSeq2SeqLM": dict.fromkeys("bart m2m_100 marian mbart mt5 pegasus t5 umt5".split(), {}),
     "AutoModelForImageClassification": {
-        **dict.fromkeys("beit data2vec-vision deit dinov2 ijepa vit".split(), PICTURES),
-        **dict.fromkeys("convnext convnextv2 resnet".split(), STAGES),
+        **dict.fromkeys(["beit", "data2vec-vision", "dinov2", "ijepa", "vit"], PICTURES),
+        **dict.fromkeys(["convnext", "convnextv2", "resnet"], STAGES),
         "regnet": STAGES | {"groups_width": 4},
         "mobilenet_v1": {"depth_multiplier": 0.125},
         "swin": {"image_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 2},
         "swinv2": {"image_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 2},
     },
-    "AutoModelForAudioClassification": dict.fromkeys("hubert unispeech wav2vec2 wavlm".split(), WAVES),
+    "AutoModelForAudioClassification": dict.fromkeys(["hubert", "unispeech", "wav2vec2", "wavlm"], WAVES),
     "AutoModelForSpeechSeq2Seq": {
         "whisper": {"num_mel_bins": 8, "max_source_positions": 10},
         "speech_to_text": {"input_feat_per_channel": 8, "conv_channels": 16},
     },
+}
+MORE = {
+    "dots1": {"n_shared_experts": 1},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 0},
+    "falcon_h1": {"mamba_d_ssm": 64},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]], "window_size": 4},
+    "hunyuan_v1_dense": {"head_dim": 8},
+    "hunyuan_v1_moe": {"head_dim": 8},
+    "t5": {"decoder_start_token_id": 0},
+    "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
 }
 CAUSAL = "AutoModelForCausalLM"
 CASES = [(CAUSAL, name) for name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
@@ -88,7 +103,7 @@ def shrunk(config):
 def tiny(task, name):
     torch.manual_seed(0)
     kind = transformers.CONFIG_MAPPING[name]
-    config = kind(**shrunk(kind()) | OTHERS.get(task, {}).get(name, {}))
+    config = kind(**shrunk(kind()) | OTHERS.get(task, {}).get(name, {}) | MORE.get(name, {}))
     if task == CAUSAL and hasattr(config, "is_decoder"):
         config.is_decoder = True
     make = getattr(transformers, task).from_config
@@ -138,7 +153,10 @@ def outcome(task, name):
         loss = model(**{key: torch.tensor(x) for key, x in batch.items()}).loss
         loss.backward()
         weights = {key: model.get_parameter(key) for key in net.params}
-        expected = loss.item(), {k: (torch.zeros_like(x) if x.grad is None else x.grad).numpy() for k, x in weights.items()}
+        expected = (
+            loss.item(),
+            {k: (torch.zeros_like(x) if x.grad is None else x.grad).numpy() for k, x in weights.items()},
+        )
         if not all(np.isfinite(x).all() for x in jax.tree.leaves(expected)):
             raise ValueError("PyTorch's own gradient is not finite")
     except Exception as error:

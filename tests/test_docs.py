@@ -28,10 +28,14 @@ def assert_says(printed, shown):
     assert ours == pytest.approx(theirs, rel=0.02), printed
 
 
-@pytest.mark.parametrize(
-    "page", [pytest.param(x, id=x.name, marks=[pytest.mark.slow] * (x.name in SLOW)) for x in PAGES if blocks(x)]
-)
+def marks(page):
+    return [pytest.mark.slow] * (page.name in SLOW) + [pytest.mark.pytorch] * (page.name == "from-pytorch.md")
+
+
+@pytest.mark.parametrize("page", [pytest.param(x, id=x.name, marks=marks(x)) for x in PAGES if blocks(x)])
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
+    if page.name == "from-pytorch.md":
+        pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "__main__"}
     for block, shown in blocks(page):

@@ -54,4 +54,6 @@ def test_the_site_has_every_name():
 def test_the_example_runs(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for example in examples(CALLS[name]):
+        if "import torch" in example:
+            pytest.importorskip("torch")
         exec(example, {"ml": ml, "jax": jax, "jnp": jnp, "np": np, "optax": optax})

@@ -20,6 +20,7 @@ from meshloom._loop.check import Check
 from meshloom._loop.explain import Leaf, Report
 from meshloom._planner.result.candidate import Candidate, LargeArray
 from meshloom._planner.targets.chips import Chip
+from meshloom._torch.net import Net
 from meshloom._train.api import Run
 from meshloom._train.objectives.interface import Scores
 
@@ -33,6 +34,7 @@ RETURNED = {
     "collective": Collective,
     "large_array": LargeArray,
     "leaf": Leaf,
+    "net": Net,
     "placed": Placed,
     "report": Report,
     "run": Run,
@@ -136,7 +138,10 @@ import meshloom
 left_out = "meshloom.__main__", "meshloom._ops.attention.mosaic", "meshloom._ops.attention.triton"
 for module in pkgutil.walk_packages(meshloom.__path__, "meshloom."):
     if module.name not in left_out:
-        importlib.import_module(module.name)
+        try:
+            importlib.import_module(module.name)
+        except ModuleNotFoundError as error:
+            assert error.name == "torch" and ("._torch." in module.name or "._transformers." in module.name), error
 assert settings() == before, "an import changed a setting"
 jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once it has started.
 """

@@ -73,7 +73,7 @@ def test_generation_in_evaluate_gathers_each_weight_once():
     (graph,) = (call.steps.program.step.graph for call in loop._programs.calls)
     (decoding,) = (node for node in graph.nodes if node.name == "while")
     before, inside = (
-        [x.shape for node in nodes if node.name == "all_gather" for x in node.outputs if x.is_float]
+        [x.shape for node in nodes if node.traits.collective == "all_gather" for x in node.outputs if x.is_float]
         for nodes in (graph.nodes, decoding.bodies[1].walk())
     )
     assert (before.count((53, 12)), inside) == (1, [])

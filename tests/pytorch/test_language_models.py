@@ -41,7 +41,9 @@ def _apart(tmp_path, monkeypatch):
 
 def published(folder, kind):
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **SIZES | KINDS[kind]))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(kind, **SIZES | KINDS[kind])
+    )
     with torch.no_grad():
         for weight in {x.data_ptr(): x for x in model.state_dict().values()}.values():
             weight += 0.2 * torch.randn_like(weight)
@@ -75,7 +77,9 @@ def test_a_loaded_model_scores_packs_and_generates_as_transformers_does(kind, pa
     segments = np.broadcast_to(np.arange(12) // 6, IDS.shape)
     if packs:
         halves = ids.view(6, 6)
-        np.testing.assert_allclose(model.loss(params, IDS, segments=segments), theirs(halves, labels=halves).loss.item(), 1e-5)
+        np.testing.assert_allclose(
+            model.loss(params, IDS, segments=segments), theirs(halves, labels=halves).loss.item(), 1e-5
+        )
     else:
         with pytest.raises(ValueError, match="cannot keep the texts of a row apart"):
             model.loss(params, IDS, segments=segments)
@@ -85,7 +89,9 @@ def test_a_loaded_model_scores_packs_and_generates_as_transformers_does(kind, pa
     ("kind", "options"),
     [
         ("glm4_moe", {"mesh": "data:2,expert:2"}),
-        pytest.param("gemma3_text", {"mesh": "data:1,stage:2", "microbatches": 2, "batch": 8}, marks=pytest.mark.exhaustive),
+        pytest.param(
+            "gemma3_text", {"mesh": "data:1,stage:2", "microbatches": 2, "batch": 8}, marks=pytest.mark.exhaustive
+        ),
         pytest.param("lfm2", {"mesh": "data:2,model:3"}, marks=pytest.mark.exhaustive),
     ],
 )
@@ -119,7 +125,9 @@ def test_adapters_export_to_peft_and_merged(tmp_path, command):
 @pytest.mark.parametrize("kind", ["gemma3_text", "lfm2"])
 def test_preferences_and_rewards(kind, tmp_path):
     published(tmp_path / "base", kind)
-    pairs = [{"prompt": chat(f"{n}?"), "chosen": chat("", "the " * n)[1:], "rejected": chat("", "no")[1:]} for n in (1, 2, 3)]
+    pairs = [
+        {"prompt": chat(f"{n}?"), "chosen": chat("", "the " * n)[1:], "rejected": chat("", "no")[1:]} for n in (1, 2, 3)
+    ]
     run = ml.train(pairs, model="base", objective="dpo", steps=2, batch=3, **SGD)
     np.testing.assert_allclose(run.metrics[0]["loss"], np.log(2), 1e-5)
     theirs = transformers.AutoModelForCausalLM.from_pretrained("base")
@@ -127,7 +135,7 @@ def test_preferences_and_rewards(kind, tmp_path):
 
     def margins(model):
         logs = model(ids.long()).logits[:, :-1].log_softmax(-1).gather(2, ids[:, 1:, None].long())[..., 0]
-        return ((logs * scored[:, 1:]).sum(1).view(-1, 2) @ torch.tensor([1.0, -1.0]))
+        return (logs * scored[:, 1:]).sum(1).view(-1, 2) @ torch.tensor([1.0, -1.0])
 
     before = margins(theirs).detach()
     (-torch.nn.functional.logsigmoid(0.1 * (margins(theirs) - before)).mean()).backward()
@@ -139,7 +147,9 @@ def test_preferences_and_rewards(kind, tmp_path):
         return [len(answer[0]["content"]) for answer in completions]
 
     prompts = [{"prompt": pair["prompt"]} for pair in pairs]
-    run = ml.train(prompts, model="base", objective="grpo", reward=[length], samples=3, max_tokens=4, steps=1, batch=2, **SGD)
+    run = ml.train(
+        prompts, model="base", objective="grpo", reward=[length], samples=3, max_tokens=4, steps=1, batch=2, **SGD
+    )
     assert run.metrics[0]["gradient_norm"] > 0
 
 

@@ -62,7 +62,9 @@ def test_tied_and_frozen_weights_train_as_in_pytorch_and_the_module_waits_for_wr
         updates, slots = ours.update(gradients, state[2], state[0])
         return (optax.apply_updates(state[0], updates), state[1], slots), None
 
-    loop = ml.Loop(step, (net.params, net.buffers, ours.init(net.params)), mesh=ml.Mesh("data:2,model:3"), layouts=net.layouts)
+    loop = ml.Loop(
+        step, (net.params, net.buffers, ours.init(net.params)), mesh=ml.Mesh("data:2,model:3"), layouts=net.layouts
+    )
     loop.run([ids] * 2)
     torch.testing.assert_close(module.state_dict(), before.state_dict(), rtol=0, atol=0)
     net.write(*loop.state[:2])
@@ -73,12 +75,12 @@ def test_tied_and_frozen_weights_train_as_in_pytorch_and_the_module_waits_for_wr
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.calls = nn.BatchNorm1d(3), 0
+        self.norm, self.rows = nn.BatchNorm1d(3), 0
         for name, value in {"average": 0.0, "old": 1.0, "new": 2.0}.items():
             self.register_buffer(name, torch.full((3,), value))
 
     def forward(self, x):
-        self.calls += 1
+        self.rows = len(x)
         self.average.data.mul_(0.9).add_(x.detach().mean(0), alpha=0.1)
         was, self.old, self.new = self.old, self.new, self.old + x.detach().sum(0)
         return self.norm(x) * was + self.average
@@ -89,7 +91,23 @@ def test_buffers_change_as_in_pytorch(training):
     module = Stateful().train(training)
     net = assert_like_pytorch(module, randn(4, 3))
     net.apply(net.params, net.buffers, np.ones((7, 3), "f"))
-    assert module.calls == 1
+    assert module.rows == 4
+
+
+def test_attributes_are_followed_and_a_count_in_python_is_refused():
+    class Counting(nn.Module):
+        def forward(self, x):
+            self.count += self.step
+            return x * self.count
+
+    net = ml.from_torch(module := Counting())
+    for count in (2, 3):
+        module.count, module.step = count, 0
+        assert net.apply({}, {}, np.ones(()))[0] == count
+    module.step = 1
+    with pytest.raises(NotImplementedError, match="Each call changes the attribute count"):
+        net.apply({}, {}, np.ones(()))
+    assert module.count == 3
 
 
 def test_dropout_follows_the_mode_and_the_key():
@@ -108,7 +126,12 @@ def test_dropout_follows_the_mode_and_the_key():
 def test_random_operations_have_pytorchs_distributions():
     def draw(x):
         made = [torch.rand_like(x), torch.randn(x.shape), x.clone().uniform_(2, 5), x.clone().normal_(1, 3)]
-        made += [torch.bernoulli(x * 0.3), torch.randint(2, 9, x.shape), x.clone().exponential_(2), torch.normal(x, 2.0)]
+        made += [
+            torch.bernoulli(x * 0.3),
+            torch.randint(2, 9, x.shape),
+            x.clone().exponential_(2),
+            torch.normal(x, 2.0),
+        ]
         made += [F.dropout1d(x[:, None], 0.2), F.alpha_dropout(x, 0.3, True), torch.randperm(len(x))]
         made += [torch.multinomial(x[:, None] * torch.tensor([1.0, 3.0]), 1), F.gumbel_softmax(x.view(-1, 4))]
         return [y.float() for y in made]
@@ -175,7 +198,10 @@ def branches(x):
             y = x.exp()
         return x.cos() * y
 
-    return [torch.cond(test, lambda x: x.sqrt() * 2, partly_hidden, (y,)) for test, y in ((x.sum() > 99, x), (x.sum() < 99, x.abs()))]
+    return [
+        torch.cond(test, lambda x: x.sqrt() * 2, partly_hidden, (y,))
+        for test, y in ((x.sum() > 99, x), (x.sum() < 99, x.abs()))
+    ]
 
 
 @pytest.mark.parametrize("function", [changes_through_views, hides_from_autograd, in_bfloat16, branches])
@@ -313,7 +339,9 @@ def test_a_module_on_the_meta_device_reads_its_tiles_from_a_file(stacked, tmp_pa
     assert isinstance(ml.from_torch(module).params["function.0.up.bias"], jax.ShapeDtypeStruct)
     net = ml.from_torch(module, weights=tmp_path, stacked=stacked)
     assert not any(isinstance(leaf, np.ndarray) for leaf in net.params.values())
-    loop = ml.Loop(lambda p, x: (p, net.apply(p, {}, x)[0]), net.params, mesh=ml.Mesh("data:2,model:3"), layouts=net.layouts)
+    loop = ml.Loop(
+        lambda p, x: (p, net.apply(p, {}, x)[0]), net.params, mesh=ml.Mesh("data:2,model:3"), layouts=net.layouts
+    )
     np.testing.assert_allclose(loop.step(x.numpy()), real(x).detach(), 1e-4, 1e-5)
     net.write(loop.state, {})
     torch.testing.assert_close(module(x), real(x))

@@ -1,1 +1,1 @@
-"""PyTorch modules as JAX functions. Only this package imports PyTorch."""
+"""PyTorch modules as JAX functions. Only this package and `models/_transformers` import PyTorch, on first use."""

@@ -31,6 +31,15 @@ _WITHOUT_GRADIENT = {
 }
 
 
+Settings = dict[tuple[str, str], object]
+"""Numbers and strings among the attributes, by their module's path and their name."""
+
+
+def settings_of(module: Any) -> Settings:
+    attributes = (((path, name), x) for path, part in module.named_modules() for name, x in vars(part).items())
+    return {key: x for key, x in attributes if type(x) in (bool, int, float, str)}
+
+
 @dataclass
 class Exported:
     program: Any = None
@@ -38,9 +47,18 @@ class Exported:
     outline: Any = None
     assigned: list[str] = field(default_factory=list)
     faults: list[tuple[str, str]] = field(default_factory=list)
+    changed: Settings = field(default_factory=dict)
 
 
 def export(module: Any, arguments: Arguments) -> Exported:
+    """Python runs only now. An attribute that one call sets may be a cache, but not one that the next sets again."""
+    found = _export(module, arguments, {})
+    for key in _export(module, arguments, found.changed).changed if found.changed else ():
+        found.faults.append(("", f"Each call changes the attribute {'.'.join(filter(None, key))}. Make it a buffer."))
+    return found
+
+
+def _export(module: Any, arguments: Arguments, settings: Settings) -> Exported:
     found = Exported()
     device = next((x.device for x in (*module.parameters(), *module.buffers())), None)
     for name, weight in module.named_parameters():
@@ -50,6 +68,8 @@ def export(module: Any, arguments: Arguments) -> Exported:
         with torch.inference_mode(False), torch.enable_grad(), _left_as_it_was(module), warnings.catch_warnings():
             # PyTorch's own recurrent layers and weight_norm set off the first.
             warnings.filterwarnings("ignore", "The tensor attributes? .* assigned during export|.*LeafSpec")
+            for (path, name), value in settings.items():
+                setattr(module.get_submodule(path), name, value)
             with _without_stack_traces():
                 found.program = torch.export.export(_Flat(module, arguments, found), arguments.examples(device))
     except (*_BRANCHES, *_SHAPES) as error:
@@ -106,9 +126,10 @@ class _Flat(torch.nn.Module):
 
         # A leaf that needs a gradient cannot be changed in place, as the module may do to its input.
         args, kwargs = self.arguments.holding([tensor.clone() for tensor in tensors])
-        buffers = dict(self.module.named_buffers(remove_duplicate=False))
-        with _Watcher(self.found.faults):
+        buffers, before = dict(self.module.named_buffers(remove_duplicate=False)), settings_of(self.module)
+        with torch.fx.traceback.preserve_node_meta(), _Watcher(self.found.faults):
             self.found.outline = outline_of(self.module(*args, **kwargs), slot)
+        self.found.changed = {key: x for key, x in settings_of(self.module).items() if repr(before.get(key)) != repr(x)}
         self.found.faults += _custom_gradients(results)
         for name, new in dict(self.module.named_buffers(remove_duplicate=False)).items():
             if new is not (old := buffers.get(name)):
@@ -138,6 +159,8 @@ class _Watcher(torch.overrides.TorchFunctionMode):
             return args[0].detach()
         if function == tensor.data.__set__:
             return self._refuse("A tensor's .data is replaced. Make a new tensor, or use copy_ on a buffer.")
+        if function == tensor.requires_grad.__set__ and args[0].requires_grad == args[1]:
+            return None  # It is set on an input, which is a leaf elsewhere.
         if function is tensor.register_hook:
             self._refuse(f"A hook changes a gradient. {_OWN_GRADIENT}")
         if torch.is_inference_mode_enabled():

@@ -10,6 +10,7 @@ import jax
 from meshloom._checkpoint.importers.tensors import Tensor
 
 if TYPE_CHECKING:
+    from meshloom._torch.program import Op
     from meshloom._torch.translation import Translation
 
 Arrays = dict[str, Any]
@@ -61,7 +62,7 @@ def require_torch(what: str) -> None:
     try:
         import torch  # noqa: F401
     except ImportError:
-        raise ImportError(f"{what} needs PyTorch: pip install 'meshloom[torch]'") from None
+        raise ImportError(f"{what} needs PyTorch: pip install torch") from None
 
 
 class Net:
@@ -132,7 +133,7 @@ class Net:
 
         self._weights.check("params", params)
         self._weights.check("buffers", buffers)
-        translation = self.translation(arguments := Arguments(args, kwargs))
+        translation = self._translation(arguments := Arguments(args, kwargs))
         if translation.draw and key is None:
             where = f" at {translation.draw.place.line}" * bool(translation.draw.place.line)
             raise ValueError(
@@ -153,10 +154,19 @@ class Net:
         self._weights.check("buffers", buffers)
         self._weights.write({**params, **buffers})
 
-    def translation(self, arguments: Any) -> "Translation":
+    def _translation(self, arguments: Any) -> "Translation":
+        from meshloom._torch.export import settings_of
         from meshloom._torch.translation import translate
 
-        modes = tuple(part.training for part in self._module.modules())
-        if not (known := self._translations((arguments.signature, modes, jax.enable_x64.value))):
+        # Among the settings is whether each part is training.
+        signature = arguments.signature, repr(settings_of(self._module)), jax.enable_x64.value
+        if not (known := self._translations(signature)):
             known.append(translate(self._module, self._weights, arguments, self._operations, self._remat))
         return known[0]
+
+
+def operations_of(net: Net, *args: Any) -> "list[Op]":
+    """Those of a call, before any block is rolled."""
+    from meshloom._torch.trees import Arguments
+
+    return net._translation(Arguments(args, {})).ops  # noqa: SLF001

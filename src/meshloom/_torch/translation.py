@@ -45,6 +45,8 @@ def translate(
         raise refusal(module, faults)
     ops = needed(fuse_attention(rewrite(ops), reader.constants), outputs)
     keys = {value for value in read_from_outside(ops) if value.source and value.source.kind == "keys"}
+    if remat and not any(op.place.blocks for op in ops):
+        raise ValueError("remat=True computes again each block of a ModuleList or a Sequential, and none ran; drop it")
     rolled = Roller(ops, outputs, remat).roll(ops)
 
     @jax.jit

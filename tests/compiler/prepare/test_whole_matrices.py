@@ -57,7 +57,7 @@ def test_muon_sends_each_matrix_once_each_way_and_shares_the_arithmetic():
     report = assert_equal_to_one_device(step, state, batches, "data:8", rtol=2e-3, atol=1e-4)
     size = sum(w.nbytes for w in state[0])
     assert bytes_sent(report, "all-to-all") == 2 * size // 8 and bytes_sent(report, "all-gather") == size
-    assert not [each for each in report.collectives if each.in_loop] and "need whole matrices" in report.notes[0]
+    assert not [each for each in report.collectives if each.in_loop]
     whole, rows = (jax.NamedSharding(ml.Mesh("data:8").jax_mesh, jax.P(*spec)) for spec in ((), ("data",)))
     plain = jax.jit(step, in_shardings=(whole, rows), out_shardings=whole).lower(state, batches[0][:64]).compile()
     ours = ml.Loop(step, state, mesh=ml.Mesh("data:8")).explain(batches[0][:64]).compiled

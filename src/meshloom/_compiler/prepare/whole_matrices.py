@@ -20,7 +20,6 @@ from meshloom._compiler.schedule.ordering import in_order
 from meshloom._graph.graph import Graph, Node, Value, dependents, outer_reads, prune
 from meshloom._graph.groups import Groups
 from meshloom._graph.jaxprs import Reader, traced
-from meshloom._graph.lines import source_line
 from meshloom._graph.placement import named, parts
 from meshloom._graph.replay import replay
 
@@ -58,10 +57,6 @@ def _replace(graph: Graph, regions: list[Graph], module: Module) -> None:
     if len(ordered := in_order(nodes)) == len(nodes):
         graph.nodes, module.is_placed = ordered, False
         prune(module.graph)
-        module.notes.append(
-            f"The products at {source_line(first.source)} need whole matrices, so each device along "
-            f"{'+'.join(axes)} takes some of those."
-        )
 
 
 def _products(node: Node) -> list[Node]:

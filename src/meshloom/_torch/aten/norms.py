@@ -56,7 +56,7 @@ def _native_group_norm(
     mean, variance = _moments(groups, tuple(range(2, groups.ndim)))
     scale = lax.rsqrt(variance + eps)
     y = _affine(((groups - mean) * scale).reshape(x.shape), _by_channel(weight, x), _by_channel(bias, x))
-    return y, *lax.stop_gradient((mean.reshape(len(x), group), scale.reshape(len(x), group)))
+    return y, mean.reshape(len(x), group), scale.reshape(len(x), group)
 
 
 lowers("group_norm")(

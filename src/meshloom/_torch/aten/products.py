@@ -18,6 +18,7 @@ product("addbmm")(
 )
 product("mv")(lambda x, /, vec: x @ vec)
 product("dot")(lambda x, /, tensor: x @ tensor)
+product("vdot")(lambda x, /, other: jnp.vdot(x, other))
 product("einsum")(lambda equation, /, tensors, path: jnp.einsum(equation.replace(" ", ""), *tensors))
 product("bilinear")(
     lambda x, /, input2, weight, bias: _biased(jnp.einsum("...i,oij,...j->...o", x, weight, input2), bias)

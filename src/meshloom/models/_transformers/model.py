@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 
 from meshloom._base.paths import flatten_with_paths
 from meshloom._checkpoint.importers.tensors import Tensor
-from meshloom._torch.net import Net, require_torch
+from meshloom._torch.net import Net, operations_of, require_torch
 from meshloom._torch.program import read_from_outside
 from meshloom.models import _generation
 from meshloom.models._family import UNTRAINED, Family
@@ -49,6 +49,10 @@ class CausalLM:
     """In place of each of the config's rates."""
     code: str | None = None
     """The folder of the model's own code, if the user trusts it."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.remat, bool):
+            raise ValueError(f"for this model remat is True or False, not {self.remat!r}")
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], **options: Any) -> "CausalLM":
@@ -116,7 +120,13 @@ class CausalLM:
     def generate(self, params: Params, input_ids: Rows, tokens: int, **options: Any) -> jax.Array:
         """As a `Llama`'s. It keeps no cache, and reads the whole text again for each token."""
         ids = check_ids(input_ids, vocabulary=self.vocabulary, shortest=1, longest=self.context)
-        given: dict[str, Any] = {"key": None, "temperature": 1.0, "top_k": None, "mask": None, "samples": None} | options
+        given: dict[str, Any] = {
+            "key": None,
+            "temperature": 1.0,
+            "top_k": None,
+            "mask": None,
+            "samples": None,
+        } | options
         given["end_tokens"] = self.end_tokens if given.get("end_tokens") is None else given["end_tokens"]
         return _generation.generate(_logits_at, self, params, ids, tokens, **given)
 
@@ -156,26 +166,25 @@ def _net(model: CausalLM, adapters: Adapters, drops: bool, stored: Any = None) -
 
     for adapter in adapters:
         modules.adapt(module, *adapter)
-    return Net(modules.Scorer(module).train(drops), stored, model.stacked, bool(model.remat), {})
+    return Net(modules.Scorer(module).train(drops), stored, model.stacked, model.remat, {})
 
 
 @lru_cache(maxsize=8)
 def _facts(model: CausalLM) -> _Facts:
     """From a trace of the `_plain` model."""
     net = _net(model, (), False)
-    from meshloom._torch.trees import Arguments
     from meshloom.models._transformers.packing import keeps_texts_apart
 
     sizes = {size for x in (net.params | net.buffers).values() for size in x.shape}
     tokens = next(prime for prime in (13, 17, 19, 23, 29, 31, 37) if all(size % prime for size in sizes))
     ids = np.zeros((1, tokens), np.int32)
-    ops = net.translation(Arguments((ids, None, None, None, 1), {})).ops
+    ops = operations_of(net, ids, None, None, None, 1)
     if any(op.name == "attention" and op.others["band"].least is None for op in ops):
         raise ValueError(
             f"this {model.to_config()['model_type']} lets a token see later ones, so it cannot predict them"
         )
     try:
-        packs = keeps_texts_apart(net.translation(Arguments((ids, ids, None, None, 1), {})).ops, tokens)
+        packs = keeps_texts_apart(operations_of(net, ids, ids, None, None, 1), tokens)
     except (NotImplementedError, TypeError, ValueError):  # It takes no positions.
         packs = False
     sources = (value.source for value in read_from_outside(ops))
