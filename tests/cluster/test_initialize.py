@@ -268,3 +268,18 @@ def test_freed_memory_is_reused(alone):
 @pytest.mark.processes
 def test_any_compilation_by_xla_is_excused_while_it_lasts(alone):
     assert records(alone, "excused") == [[1, 0]]
+
+
+THREADS = """
+import glob, pathlib, jax, meshloom as ml
+ml.initialize(cpu_devices=3)
+jax.numpy.ones(3).block_until_ready()
+print(sum("XLAEigen" in pathlib.Path(name).read_text() for name in glob.glob("/proc/self/task/*/comm")))
+"""
+
+
+@pytest.mark.processes
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads the threads' names from /proc")
+def test_each_cpu_device_has_two_threads_to_wait_with():
+    (done,) = run_all([python(THREADS)], [{"PJRT_NPROC": 1}])
+    assert int(done.stdout) == 6

@@ -1,4 +1,4 @@
-"""Settings of the allocator and the scheduler for a process that computes on the CPU."""
+"""Settings of the allocator, the threads and the scheduler for a process that computes on the CPU."""
 
 import ctypes
 import os
@@ -41,6 +41,17 @@ def release_freed_memory() -> None:
     """For after the heap has grown: what was kept has then turned out not to fit what came next."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def add_threads_for(devices: int) -> None:
+    """XLA has one for each core or device, and a collective blocks one while it waits.
+
+    A device can wait in two at once. With no thread left for another device, the step would then hang.
+    """
+    asked = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if devices > 1 and (int(asked) if asked.isdecimal() else cores) < 2 * devices:
+        os.environ["PJRT_NPROC"] = str(2 * devices)
 
 
 def stop_preemption_on_waking() -> None:

@@ -11,7 +11,7 @@ from meshloom._base.counts import checked_count
 from meshloom._base.host import is_host
 from meshloom._cluster import environment, faults, gpus, wire
 from meshloom._cluster.channel import Channel
-from meshloom._cluster.cpu_settings import keep_freed_memory, stop_preemption_on_waking
+from meshloom._cluster.cpu_settings import add_threads_for, keep_freed_memory, stop_preemption_on_waking
 from meshloom._cluster.faults import Fault, HostError, Timeouts
 from meshloom._cluster.identity import Identity, secret_needed
 from meshloom._cluster.watch import State, activity
@@ -88,6 +88,7 @@ def initialize(
 def _make_cpu_devices(count: int) -> None:
     try:
         jax.config.update("jax_num_cpu_devices", count)
+        add_threads_for(count)
     except RuntimeError:
         present = jax.local_device_count("cpu")
         if present != count:
