@@ -4,6 +4,7 @@ PyTorch's numbered modules say where a block may begin. Whether blocks are alike
 """
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
@@ -17,8 +18,8 @@ from meshloom._torch.table import KEPT, Lowering
 
 # Layers may alternate, as Gemma's five with a window and one without do.
 _LONGEST_PERIOD = 8
-# Stacking weights copies them, which fewer blocks do not repay.
-_FEWEST_BLOCKS = 4
+# Weights that are held apart have to be copied into stacks at every step. That pays for many blocks of few weights.
+_FEWEST_BLOCKS, _MOST_COPIED = 4, 2**24
 _STACK = Lowering(lambda arrays, /: jnp.stack(arrays))
 # What lies between the products is cheap to make again, and a scan would have to store every step of it.
 _PRODUCTS = jax.checkpoint_policies.save_only_these_names(KEPT, "attention")
@@ -49,6 +50,10 @@ class _Unit:
 class Roller:
     def __init__(self, ops: Sequence[Op], outputs: Sequence[Value], remat: bool) -> None:
         self._remat = remat
+        in_blocks = read_from_outside([op for op in ops if op.place.blocks])
+        weights = {x: x.source for x in in_blocks if x.source and x.source.kind in ("params", "buffers")}
+        self._has_stacks = any(source.part is not None for source in weights.values())
+        self._may_copy = sum(math.prod(x.shape) for x in weights) <= _MOST_COPIED
         self._readers: dict[Value, list[Op | None]] = defaultdict(list)
         for op in ops:
             for value in op.inputs():
@@ -63,7 +68,7 @@ class Roller:
                 rolled, at = rolled + blocks[at][1], at + 1
                 continue
             alike = [ops for _, ops in itertools.takewhile(lambda x: x[0] == blocks[at][0], blocks[at:])]  # noqa: B023
-            units, period = _best_run(alike)
+            units, period = _best_run(alike, self._may_copy) if self._may_copy or self._has_stacks else ([], 1)
             if units:
                 rolled += self._scan(units)
             else:
@@ -136,7 +141,7 @@ def _blocks(ops: Sequence[Op], depth: int) -> list[tuple[str | None, list[Op]]]:
     return blocks
 
 
-def _best_run(blocks: Sequence[list[Op]]) -> tuple[list[_Unit], int]:
+def _best_run(blocks: Sequence[list[Op]], may_copy: bool) -> tuple[list[_Unit], int]:
     """The trips that begin at the first block and leave the least to compile, and how many blocks each has."""
     best: tuple[list[_Unit], int] = [], 1
     for period in range(1, min(_LONGEST_PERIOD, len(blocks) // 2) + 1):
@@ -149,7 +154,7 @@ def _best_run(blocks: Sequence[list[Op]]) -> tuple[list[_Unit], int]:
                 break
             units.append(unit)
         is_stacked = any(x.source and x.source.kind != "keys" and x.source.part is not None for x in units[0].outside)
-        is_worth_it = len(units) > 1 and (is_stacked or len(units) * period >= _FEWEST_BLOCKS)
+        is_worth_it = len(units) > 1 and (is_stacked or (may_copy and len(units) * period >= _FEWEST_BLOCKS))
         if is_worth_it and (len(units) - 1) * period > (len(best[0]) - 1) * best[1]:
             best = units, period
     return best
