@@ -120,6 +120,17 @@ def test_stages():
     assert names(after) == ["fence", *names(before)] and module.graph.nodes[1].stages == ("stage",)
 
 
+def test_a_convolution_in_a_loop_has_the_order_of_xlas_quick_kernel():
+    def step(state):
+        loss = lambda x, w: (lax.conv(x, w, (2, 1), "SAME") ** 2).sum()  # noqa: E731
+        return jax.tree.map(jnp.subtract, state, jax.grad(loss, (0, 1))(*state)), ()
+
+    loop = ml.Loop(step, (np.ones((2, 3, 5, 6), "f"), np.ones((4, 3, 3, 2), "f")), mesh=ml.Mesh("data:1"))
+    loop.run(None, steps=1)
+    text = loop.explain().compiled.as_text()
+    assert text.count("dim_labels=") == text.count("dim_labels=b01f_01io->b01f") == 3 and " while(" in text
+
+
 def test_as_matrices():
     module = module_of(lambda x, y: jnp.einsum("btd,bte->de", x, y), batch(2, 3, 4), batch(2, 3, 5))
     around("as-matrices", module)

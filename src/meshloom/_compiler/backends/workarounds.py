@@ -67,10 +67,29 @@ def multiply_as_matrices(module: Module) -> None:
     """Flatten the factors of a product, since XLA reads only a matrix either way round without a copy.
 
     It also has a kernel for bfloat16 only where the result is float32 and the left factor is not transposed.
+    A convolution's factors are put in the order of its kernel too.
     """
     for node in module.graph.walk():
         if node.name == "dot_general" and isinstance(node.run, Bound) and node.params.get("out_sharding") is None:
             node.run = _OfMatrices(node.run.primitive, node.run.params, node.run.equation)
+        elif (
+            node.name == "conv_general_dilated" and isinstance(node.run, Bound) and not node.params.get("out_sharding")
+        ):
+            node.run = _ChannelsLast(node.run.primitive, node.run.params, node.run.equation)
+
+
+class _ChannelsLast(Bound):
+    """XLA has a quick convolution only for this order, and inside a loop it does not transpose to it by itself."""
+
+    def __call__(self, image: Any, kernel: Any, **changes: Any) -> Sequence[Any]:  # type: ignore[override]
+        of_image, of_kernel, of_result = (self.params | changes)["dimension_numbers"]
+        image = lax.transpose(image, (of_image[0], *of_image[2:], of_image[1]))
+        kernel = lax.transpose(kernel, (*of_kernel[2:], of_kernel[1], of_kernel[0]))
+        last = len(of_image) - 1
+        order = 0, last, *range(1, last)
+        numbers = lax.ConvDimensionNumbers(order, (last, last - 1, *range(last - 1)), order)
+        (result,) = super().__call__(image, kernel, **changes | {"dimension_numbers": numbers})
+        return [lax.transpose(result, [order[of_result.index(dim)] for dim in range(last + 1)])]
 
 
 class _OfMatrices(Bound):
