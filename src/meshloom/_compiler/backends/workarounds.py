@@ -81,7 +81,7 @@ def multiply_as_matrices(module: Module) -> None:
 class _ChannelsLast(Bound):
     """XLA has a quick convolution only for this order, and inside a loop it does not transpose to it by itself."""
 
-    def __call__(self, image: Any, kernel: Any, **changes: Any) -> Sequence[Any]:  # type: ignore[override]
+    def __call__(self, image: Any, kernel: Any, **changes: Any) -> Sequence[Any]:
         of_image, of_kernel, of_result = (self.params | changes)["dimension_numbers"]
         image = lax.transpose(image, (of_image[0], *of_image[2:], of_image[1]))
         kernel = lax.transpose(kernel, (*of_kernel[2:], of_kernel[1], of_kernel[0]))
