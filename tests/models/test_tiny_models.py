@@ -186,7 +186,6 @@ def test_a_bert_without_its_heads_says_so(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "t5"}, "'t5'; only 'bert', 'gpt2', 'llama'"),
         ({"activation_function": "relu"}, "activation_function to 'relu'"),
         ({"tie_word_embeddings": False}, "tie_word_embeddings"),
         ({"n_layer": 3}, r"lacks the tensor h\.2\."),
@@ -200,6 +199,13 @@ def test_a_bert_without_its_heads_says_so(tmp_path):
 def test_a_config_that_does_not_fit_is_refused(folder, changes, message):
     edit_config(folder, **changes)
     with pytest.raises(ValueError, match=message):
+        ml.models.load(folder)
+
+
+def test_a_type_that_is_not_ours_names_what_it_needs(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    edit_config(folder, model_type="olmo")
+    with pytest.raises(ImportError, match="'olmo' needs PyTorch: pip install torch"):
         ml.models.load(folder)
 
 

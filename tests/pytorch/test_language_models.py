@@ -195,3 +195,17 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path):
         file.write_text(json.dumps(config | change))
         with pytest.raises(ValueError, match=words):
             ml.models.load("base")
+
+
+@pytest.mark.exhaustive
+def test_bfloat16_new_tokens_resuming_and_talking(tmp_path, command):
+    published(tmp_path / "base", "phi")
+    options = {"model": "base", "lora": 2, "add_tokens": [f"<{n}>" for n in range(6)], **SGD}
+    whole = ml.train(RECORDS, steps=2, out="whole", precision="bfloat16", **options)
+    wide = ml.train(RECORDS, steps=1, out="wide", precision="float32", **options)
+    np.testing.assert_allclose(whole.metrics[0]["loss"], wide.metrics[0]["loss"], 2e-2)
+    ml.train(RECORDS, steps=1, out="run", precision="bfloat16", **options)
+    assert ml.train(RECORDS, steps=2, out="run").summary["loss"] == whole.summary["loss"]
+    ours = transformers.AutoModelForCausalLM.from_pretrained(exported(command, "huggingface"))
+    assert ours.lm_head.bias.shape == (272,)
+    assert command("generate", "run", "the", "--max-tokens", "2").status == 0
