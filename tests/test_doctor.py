@@ -47,6 +47,7 @@ def test_it_passes_alone_with_no_optional_package(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.processes
 def test_it_passes_on_two_processes(monkeypatch):
     monkeypatch.setattr("processes.PATIENCE", 600)
