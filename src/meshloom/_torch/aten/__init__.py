@@ -19,7 +19,7 @@ DECOMPOSED = frozenset(
     """
     addcdiv addcmul addmv addr baddbmm block_diag channel_shuffle deg2rad diag_embed dist frac
     heaviside im2col lerp linalg_cross multi_margin_loss nansum narrow_copy pixel_shuffle pixel_unshuffle rad2deg rot90
-    soft_margin_loss trace _euclidean_dist _unsafe_index _unsafe_index_put
+    linspace logspace soft_margin_loss trace _euclidean_dist _unsafe_index _unsafe_index_put
     """.split()  # noqa: SIM905
 )
 """Operations with a gradient formula of their own, for which PyTorch's decomposition is tested to give the same.
