@@ -5,6 +5,8 @@ import os
 import platform
 from contextlib import suppress
 
+from meshloom._cluster.environment import core_count
+
 # For each setting, its variable, its `mallopt` parameter and its value.
 _SETTINGS = (
     ("MALLOC_MMAP_MAX_", -4, 0),
@@ -49,8 +51,7 @@ def add_threads_for(devices: int) -> None:
     A device can wait in two at once. With no thread left for another device, the step would then hang.
     """
     asked = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC") or ""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if devices > 1 and (int(asked) if asked.isdecimal() else cores) < 2 * devices:
+    if devices > 1 and (int(asked) if asked.isdecimal() else core_count()) < 2 * devices:
         os.environ["PJRT_NPROC"] = str(2 * devices)
 
 

@@ -14,13 +14,11 @@ from meshloom._compiler.backends import backend_of
 from meshloom._layout.mesh import Mesh
 from meshloom._train.data.feeds import Reading
 from meshloom._train.data.rows import Shape
-from meshloom.models._family import Family
+from meshloom.models._family import NO_LIMIT, Family
 from meshloom.models._generation import Sampling, without_cache
 from meshloom.models._layers import Patterns
 from meshloom.models._registry import family_of
 from meshloom.models._tokens import Tokens
-
-_NO_LIMIT = 2**20
 
 
 @dataclass(frozen=True)
@@ -35,7 +33,7 @@ class Network:
 
     @property
     def context(self) -> int:
-        return getattr(self.model, "context", _NO_LIMIT)
+        return getattr(self.model, "context", NO_LIMIT)
 
     @property
     def balance(self) -> float:
@@ -51,7 +49,7 @@ class Network:
         # A balance loss counts every token of every text. A TPU's fused attention cannot follow a tree.
         family = self.family
         shares = family and family.shares_openings and not self.balance and backend_of(platform).nests_segments
-        within = (getattr(self.model, "window", None) or 4 * _NO_LIMIT) if shares else 0
+        within = (getattr(self.model, "window", None) or 4 * NO_LIMIT) if shares else 0
         return Reading(
             self.context,
             packs=bool(family and family.packs(self.model)),

@@ -12,6 +12,8 @@ from meshloom._ops.head import log_probs
 from meshloom.models._layers import Params, Patterns
 from meshloom.models._tokens import Tokens
 
+NO_LIMIT = 2**20
+"""The context of a model that names none."""
 UNTRAINED = "(untrained)"
 """The key of what a model saves with its weights, and no optimizer may change."""
 

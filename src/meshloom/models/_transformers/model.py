@@ -17,12 +17,11 @@ from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom._torch.net import Net, operations_of, require_torch
 from meshloom._torch.program import read_from_outside
 from meshloom.models import _generation
-from meshloom.models._family import UNTRAINED, Family
+from meshloom.models._family import NO_LIMIT, UNTRAINED, Family
 from meshloom.models._layers import Dropout, Params, Patterns, Rows, check_ids
 from meshloom.models._tokens import Tokens, as_rows, shifted
 
 STACK = re.compile(r"(?<=[./])(\d+)-(\d+)(?=[./])")
-_NO_LIMIT = 2**20
 _PREFIX = "model."
 Adapters = tuple[tuple[str, int, float], ...]
 """For each adapted layer: its path, the rank, and the rate of dropout."""
@@ -81,7 +80,7 @@ class CausalLM:
     @property
     def context(self) -> int:
         sizes = (getattr(self._text_config, name, None) for name in ("max_position_embeddings", "max_seq_len"))
-        return min(next((size for size in sizes if size and size > 0), _NO_LIMIT), _NO_LIMIT)
+        return min(next((size for size in sizes if size and size > 0), NO_LIMIT), NO_LIMIT)
 
     @property
     def width(self) -> int:
