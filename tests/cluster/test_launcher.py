@@ -49,7 +49,7 @@ def test_python_and_meshloom_are_found_in_an_environment_that_is_not_activated()
 def test_the_launcher_imports_no_jax():
     result = run_all([[sys.executable, "-X", "importtime", *LAUNCH[1:], "true"]])[0]
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert "meshloom._cluster.launcher_ranks" in imported
+    assert "meshloom._cluster.launch.ranks" in imported
     assert not imported & {"jax", "numpy"}
 
 

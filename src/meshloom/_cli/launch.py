@@ -20,6 +20,10 @@ def launch(
         Option(metavar="HOST:PORT", help="A free port on machine 0.", show_default="a port on loopback"),
     ] = None,
     max_restarts: Annotated[int, Option(min=0, help="How often to start again after a failure.")] = 0,
+    min_processes: Annotated[
+        int | None,
+        Option(min=1, help="Go on without a lost host, so long as the job has this many.", show_default="all"),
+    ] = None,
     stall_timeout: Annotated[
         float | None,
         Option(help="Seconds that a rank may keep others waiting with no sign of work.", show_default="300"),
@@ -31,15 +35,17 @@ def launch(
     pin: Annotated[bool, Option(help="Give each process its own cores, if there are enough.")] = True,
 ) -> None:
     """Start several processes as one job, such as: meshloom launch -n 2 -- python train.py"""
-    from meshloom._cluster import launcher
+    from meshloom._cluster.launch import launcher
+    from meshloom._cluster.launch.settings import Launch
 
-    settings = launcher.Launch(
+    settings = Launch(
         command=command,
         processes=processes,
         hosts=hosts,
         host_index=host_index,
         coordinator=coordinator,
         max_restarts=max_restarts,
+        min_processes=min_processes,
         stall_timeout=stall_timeout,
         startup_timeout=startup_timeout,
         grace=grace,

@@ -9,7 +9,7 @@ import typer
 
 from meshloom._base.signals import uninterrupted
 from meshloom._cli.cache import cache_compilations
-from meshloom._train.devices import plan_devices
+from meshloom._train.devices import mesh_left, plan_devices
 
 if TYPE_CHECKING:
     from meshloom import Mesh
@@ -50,12 +50,14 @@ def given(flags: Mapping[str, Any], *others: str) -> dict[str, Any]:
 def start(mesh: str | None) -> "Mesh":
     axes, cpu_devices = plan_devices(mesh)
     with uninterrupted():  # A Ctrl-C while a compiled module loads can crash the process.
+        import jax
+
         import meshloom as ml
         import meshloom._train.run
 
     ml.initialize(cpu_devices=cpu_devices)
     cache_compilations()
-    return ml.Mesh(axes)
+    return ml.Mesh(mesh_left(axes, jax.device_count()))
 
 
 def harmless(text: str) -> str:

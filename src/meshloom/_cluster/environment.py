@@ -3,6 +3,7 @@
 import os
 import re
 import socket
+from contextlib import suppress
 from dataclasses import dataclass
 from glob import glob
 from pathlib import Path
@@ -16,6 +17,7 @@ COORDINATOR = "MESHLOOM_COORDINATOR"
 SECRET = "MESHLOOM_SECRET"
 RESTARTS = "MESHLOOM_RESTARTS"
 REPORTS = "MESHLOOM_REPORTS"
+ATTEMPT = "MESHLOOM_ATTEMPT"
 STALL_TIMEOUT = "MESHLOOM_STALL_TIMEOUT"
 STARTUP_TIMEOUT = "MESHLOOM_STARTUP_TIMEOUT"
 
@@ -76,7 +78,7 @@ def find_job() -> Job | None:
     JAX has no call that asks this without joining, and joining opens ports and may ask servers.
     """
     env = os.environ
-    if env.get(MEMBER, str(os.getpid())) != str(os.getpid()):
+    if not is_member():
         return None
     # A batch script sees SLURM_NTASKS too, but only the tasks of `srun` see the step's variables.
     under_srun = "SLURM_STEP_NODELIST" in env and "SLURM_NTASKS" in env
@@ -99,6 +101,11 @@ def find_job() -> Job | None:
     else:
         return None
     return None if job.count == 1 else job
+
+
+def is_member() -> bool:
+    """False in the child of a process that has joined a job."""
+    return os.environ.get(MEMBER, str(os.getpid())) == str(os.getpid())
 
 
 def _tpu_job() -> Job | None:
@@ -141,6 +148,23 @@ def core_count() -> int:
 def memory_bytes() -> int:
     """This machine's physical memory."""
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def spare_memory_bytes() -> int:
+    """What could be taken without harm, within a container's limit too. Only Linux knows."""
+    spare = memory_bytes()
+    with suppress(OSError, KeyError):
+        spare = _counts(Path("/proc/meminfo"))["MemAvailable:"] * 1024
+        group = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().partition("0::")[2].strip())
+        for folder in (group, *group.parents):
+            if (file := folder / "memory.max").exists() and (limit := file.read_text().strip()).isdecimal():
+                used = _counts(folder / "memory.stat")
+                spare = min(spare, int(limit) - used["anon"] - used["shmem"])
+    return spare
+
+
+def _counts(file: Path) -> dict[str, int]:
+    return {name: int(count) for name, count, *_ in map(str.split, file.read_text().splitlines())}
 
 
 def may_have_accelerator() -> bool:

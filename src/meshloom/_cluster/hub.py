@@ -4,12 +4,14 @@ import json
 import selectors
 import socket
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import asdict
 
 from meshloom._cluster.faults import Fault, say
 from meshloom._cluster.identity import Identity, token
 from meshloom._cluster.ledger import Call, Ledger, Verdict, died
+from meshloom._cluster.recovery.laggards import Lateness
 from meshloom._cluster.watch import Status
 from meshloom._cluster.wire import Line, Message, encode
 
@@ -34,6 +36,7 @@ class Hub:
         """For each connection that has yet to greet, oldest first."""
         self._lines: dict[int, Line] = {}
         self._over = False
+        self._lateness = Lateness()
         self._lock = threading.RLock()
         self._selector = selectors.DefaultSelector()
         self._selector.register(listener, selectors.EVENT_READ)
@@ -66,10 +69,14 @@ class Hub:
                 ledger.observe(rank, Status(**status))
             match message["type"]:
                 case "call":
-                    call = Call(rank, message["ticket"], message["payload"], message["blocking"])
+                    call = Call(
+                        rank, message["ticket"], message["payload"], message["blocking"], arrived=time.monotonic()
+                    )
                     if calls := ledger.enter(message["topic"], call):
                         tickets, payloads = [c.ticket for c in calls], [c.payload for c in calls]
                         self._broadcast({"type": "result", "tickets": tickets, "payloads": payloads})
+                        if len(calls) > 1 and all(c.blocking for c in calls):
+                            self._lateness.add([c.arrived for c in calls], message["step"])
                 case "withdraw":
                     ledger.withdraw(message["topic"], rank, message["ticket"])
                 case "beat" if rank == 0:

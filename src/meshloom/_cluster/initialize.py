@@ -14,6 +14,8 @@ from meshloom._cluster.channel import Channel
 from meshloom._cluster.cpu_settings import add_threads_for, keep_freed_memory, stop_preemption_on_waking
 from meshloom._cluster.faults import Fault, HostError, Timeouts
 from meshloom._cluster.identity import Identity, secret_needed
+from meshloom._cluster.recovery.attempt import can_restart, current_attempt
+from meshloom._cluster.recovery.imports import excusing_variables
 from meshloom._cluster.watch import State, activity
 
 # The side channel finds faults and names the rank. JAX's own timers must not fire first.
@@ -72,10 +74,12 @@ def initialize(
         keep_freed_memory()
     job = environment.find_job()
     if job is not None and not jax.distributed.is_initialized():
-        with faults.joining():
+        with faults.joining(), excusing_variables():
             _join(job, timeouts)
     elif jax.distributed.is_initialized():
         _start_backend(timeouts)
+    elif can_restart() and (own := _gpus_of_place()) and not has_started():
+        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, own)))
     channel = _cluster.connect(timeouts)
     if channel is not None and (stall_timeout or startup_timeout):
         channel.set_timeouts(timeouts)
@@ -102,7 +106,7 @@ def _too_late(purpose: str, state: str) -> RuntimeError:
     )
 
 
-def _has_started() -> bool:
+def has_started() -> bool:
     """JAX tells this only by refusing a change of settings."""
     count = jax.config.jax_num_cpu_devices  # type: ignore[attr-defined]
     try:
@@ -114,7 +118,7 @@ def _has_started() -> bool:
 
 
 def _join(job: environment.Job, timeouts: Timeouts) -> None:
-    if _has_started():
+    if has_started():
         raise _too_late("to join the other processes", "alone")
     if jax.config.jax_cpu_collectives_implementation is None:  # type: ignore[attr-defined]
         jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -171,7 +175,8 @@ def _join_at(host: str, port: int, job: environment.Job, timeouts: Timeouts) -> 
     interface = host
     if rank == 0 and job.starter != "launch" and (bound := os.environ.get("JAX_COORDINATOR_BIND_ADDRESS")):
         interface, port = wire.parse_address(bound)
-    identity = Identity.of_environment(job.name())
+    attempt = current_attempt()
+    identity = Identity.of_environment(attempt.name if attempt else job.name())
     if not identity.secret and not wire.is_loopback(wire.resolve_coordinator(interface)):
         raise secret_needed(f"a job whose rank 0 listens at {interface}")
     channel = Channel(rank, count, timeouts, identity)
@@ -215,11 +220,24 @@ def _scheduled_gpus(job: environment.Job) -> list[int] | None:
     return None if local_rank is None else gpus.one_for(local_rank)
 
 
+def _gpus_of_place() -> list[int] | None:
+    """Those of a process that is left out stay unused, since they may be why it failed."""
+    place, places = map(environment.whole_number, (environment.LOCAL_RANK, environment.LOCAL_COUNT))
+    return gpus.equal_share(place, places) if 1 < places <= gpus.visible_count() else None
+
+
 def _launched_gpus(job: environment.Job, channel: Channel) -> list[int] | None:
     """A launcher's ranks share the GPUs that they see alike. One that was given its own keeps them."""
     local_rank = job.local_rank() if environment.LOCAL_COUNT in os.environ else None
-    ours = None if local_rank is None else [channel.rank - local_rank, *gpus.restrictions()]
+    attempt = current_attempt()
+    ours = (
+        None
+        if local_rank is None
+        else [attempt.first_rank if attempt else channel.rank - local_rank, *gpus.restrictions()]
+    )
     sharers = [rank for rank, theirs in enumerate(channel.exchange("the GPUs", ours)) if theirs == ours]
+    if attempt and len(sharers) == attempt.own_count:
+        return _gpus_of_place() or gpus.equal_share(sharers.index(channel.rank), len(sharers))
     return None if ours is None else gpus.equal_share(sharers.index(channel.rank), len(sharers))
 
 

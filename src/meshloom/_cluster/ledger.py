@@ -28,6 +28,7 @@ class Call:
     blocking: bool
     """Whether it holds up the main thread."""
     waited: float = 0
+    arrived: float = 0
 
 
 @dataclass

@@ -12,6 +12,7 @@ import jax
 
 from meshloom import _cluster
 from meshloom._base.signals import uninterrupted
+from meshloom._cluster.recovery import journal
 from meshloom._compiler.strategy import Strategy, strategy_of
 from meshloom._feeds.batches import Batch, PyTree
 from meshloom._feeds.chunks import Chunks, Pace, Peers
@@ -330,6 +331,7 @@ class Loop(StateKeeper):
 
     def _advance(self, steps: int) -> None:
         self._steps += steps
+        journal.stepped(steps)
         if self._shared:
             _cluster.progress(self._steps)
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from meshloom import _cluster
 from meshloom._base.digest import digest_of
+from meshloom._cluster.recovery.attempt import can_restart
+from meshloom._cluster.recovery.programs import KeptProgram
 from meshloom._compiler.axes import MeshAxes
 from meshloom._compiler.driver import shard_step
 from meshloom._compiler.module import Port
@@ -169,7 +171,11 @@ def _create_together(cells: Sequence[Cell], mesh: jax.sharding.Mesh) -> None:
         ports = list(map(Port, inputs)), [Port(cell.format) for cell in pending]
         step = shard_step(jaxpr, MeshAxes.of(mesh), *ports)
         program = jax.jit(make_all, out_shardings=[cell.format.sharding for cell in pending])
-        buffers = program(*(buffer for buffer, _ in ready.values()))
+        given = [buffer for buffer, _ in ready.values()]
+        if can_restart() and not given:
+            buffers = KeptProgram(program.lower(), mesh.devices.flat, calls_host=step.calls_host).runnable()()
+        else:
+            buffers = program(*given)
     if step.calls_host:
         step.finish(buffers)
     for cell, buffer in zip(pending, buffers, strict=True):

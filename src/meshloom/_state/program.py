@@ -11,6 +11,7 @@ import xxhash
 
 from meshloom import _cluster
 from meshloom._base.paths import WHOLE_STATE
+from meshloom._cluster.recovery.programs import KeptProgram
 from meshloom._compiler.axes import MeshAxes
 from meshloom._compiler.backends import backend_of
 from meshloom._compiler.driver import shard_step
@@ -30,8 +31,13 @@ Body = Callable[[list[Any], list[Any], list[Any]], tuple[list[Any], list[Any]]]
 
 @dataclass(frozen=True)
 class Executable:
-    compiled: jax.stages.Compiled
-    call: Callable[..., Any]
+    program: KeptProgram
+    jitted: Callable[..., Any] | None
+    """To call in its place, where JAX refuses one that was compiled ahead of time."""
+
+    @property
+    def compiled(self) -> jax.stages.Compiled:
+        return self.program.compiled()
 
 
 class Program:
@@ -87,6 +93,7 @@ class Program:
         """Put the state in this program's formats. All processes must have the same program and variables."""
         if not self._agreed:
             self._check_processes()
+        compiled = executable.program.runnable()
         if any(cell.pending for cell in self.cells):
             for cell, format in zip(self.cells, self.formats, strict=True):
                 cell.request(format)
@@ -95,7 +102,7 @@ class Program:
         if self._is_shared and (not self._agreed or any(cell.unchecked for cell in self.cells)):
             agreement.check_variables(self.cells, [port.leaf or WHOLE_STATE for port in self.ports])
         self._agreed = True
-        return Invocation(self, executable, state, arguments)
+        return Invocation(self, executable.jitted or compiled, state, arguments)
 
     def check_choice(self) -> None:
         """Raise unless all processes are about to run this program, of those that they have agreed on."""
@@ -133,12 +140,11 @@ class Program:
         options = compiler_options(device.platform, is_absent=device not in jax.devices())
         jitted = jax.jit(run, donate_argnums=0 if donate else (), out_shardings=shardings, compiler_options=options)
         with _cluster.compiling(), compiling_for(self.mesh):
-            compiled = jitted.lower(
-                *([format.stored for format in group] for group in (written, kept, inputs))
-            ).compile()
+            lowered = jitted.lower(*([format.stored for format in group] for group in (written, kept, inputs)))
         # JAX 0.10 refuses arguments narrower than a byte in a program that was compiled ahead of time.
         is_narrow = any(jax.dtypes.itemsize_bits(format.bits.dtype) < 8 for format in (*self.formats, *inputs))
-        return Executable(compiled, jitted if is_narrow else compiled)
+        program = KeptProgram(lowered, self.mesh.devices.flat, calls_host=self.step.calls_host)
+        return Executable(program, jitted if is_narrow else None)
 
 
 @dataclass(frozen=True)
@@ -146,7 +152,7 @@ class Invocation:
     """A compiled program with its arguments on the devices: all that can take long, or fail, is done."""
 
     program: Program
-    executable: Executable
+    call: Callable[..., Any]
     state: list[jax.Array]
     arguments: list[Any]
 
@@ -164,9 +170,7 @@ class Invocation:
     def run(self) -> tuple[list[jax.Array], list[jax.Array]]:
         """What it writes, and its results, with nothing committed."""
         program, state = self.program, self.state
-        outputs = self.executable.call(
-            [state[i] for i in program.written], [state[i] for i in program.kept], self.arguments
-        )
+        outputs = self.call([state[i] for i in program.written], [state[i] for i in program.kept], self.arguments)
         if program.step.calls_host:
             program.step.finish(outputs)
         return outputs

@@ -13,7 +13,7 @@ from meshloom._checkpoint.convert import open_any, write_export
 from meshloom._checkpoint.io.parallel import together
 from meshloom._cluster.initialize import initialize
 from meshloom._layout.mesh import Mesh
-from meshloom._train.devices import AXES, plan_devices
+from meshloom._train.devices import AXES, mesh_left, plan_devices
 from meshloom._train.export import export_of
 from meshloom._train.run import Callback, Session, finished
 from meshloom._train.sampling import Prompt
@@ -121,4 +121,4 @@ def mesh_for(given: Mesh | str | None) -> Mesh:
         with suppress(RuntimeError):  # If it was not just too late, the next call says so again.
             initialize(cpu_devices=cpu_devices)
     initialize()
-    return Mesh(axes)
+    return Mesh(mesh_left(axes, jax.device_count()))

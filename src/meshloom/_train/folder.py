@@ -1,6 +1,7 @@
 """A run's folder: what an earlier start left there, and the files that make the run stand alone."""
 
 import itertools
+import os
 import re
 import shutil
 import warnings
@@ -16,6 +17,8 @@ from meshloom._checkpoint.convert import write_files
 from meshloom._checkpoint.io.parallel import together
 from meshloom._checkpoint.run.manager import CheckpointManager
 from meshloom._checkpoint.run.runs import TRAINING_SUBFOLDER
+from meshloom._cluster.recovery.attempt import current_attempt
+from meshloom._cluster.recovery.shelf_calls import DistantShelf
 from meshloom._train.settings import Settings, as_plain, as_toml, flag, read_settings
 from meshloom.models._sources import TOKENIZER_SUBFOLDER
 
@@ -30,6 +33,8 @@ _FIXED = (
 _OF_ONE_START = ("mesh", "check", "profile", "out", "trust_remote_code")
 """The next start may be on another machine, and a folder must not be able to grant trust."""
 _UNSAID = ("data", "encoding", "microbatches", "update", "save_every", "eval_every", "keep", "tensorboard")
+
+_runs = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Earlier:
 def read_earlier(out: Path | None) -> Earlier:
     def read() -> Any:
         with warnings.catch_warnings(action="ignore"):  # Resuming gives them again.
-            latest = CheckpointManager(out / TRAINING_SUBFOLDER).latest() if out else None
+            latest = CheckpointManager(out / TRAINING_SUBFOLDER).latest() if out and not jax.process_index() else None
         if latest and not (isinstance(latest.extra, dict) and latest.extra.keys() & {"train", "settings"}):
             raise ValueError(f"{latest.path} was not saved by `meshloom train`; choose another --out")
         return latest.extra if latest else {}
@@ -106,11 +111,11 @@ def refuse_changes(out: Path | None, changes: list[str]) -> None:
         raise ValueError(f"cannot resume the run in {out}, as {changes[0]}. Change it back, or choose another --out")
 
 
-def new_folder(model: object) -> Path:
+def new_folder(model: Any) -> Path:
     """`runs/NAME-1`, or the first such name that is free."""
 
     def make() -> str | None:
-        name = Path(model).name if isinstance(model, str) else type(model[0]).__name__  # type: ignore[index]
+        name = Path(model).name if isinstance(model, str) else type(model[0]).__name__ if model else "model"
         for number in itertools.count(1) if jax.process_index() == 0 else ():
             try:
                 (folder := Path("runs", f"{name}-{number}")).mkdir(parents=True)
@@ -122,6 +127,17 @@ def new_folder(model: object) -> Path:
         return None
 
     return Path(together("a folder for the run", make)[0])
+
+
+def folder_of_job(model: Any) -> Path:
+    """A new folder at the job's first start, and the same one at each restart. The launchers remember it."""
+    attempt = current_attempt()
+    assert attempt is not None
+    shelf, name = DistantShelf(attempt.shelf, attempt), f"the folder of run {next(_runs)}"
+    known = next(filter(None, _cluster.exchange("the run's folder", os.fsdecode(shelf.noted(name)))), None)
+    folder = Path(known) if known else new_folder(model)
+    shelf.note(name, os.fsencode(folder))
+    return folder
 
 
 def write_settings(out: Path, settings: Settings) -> None:

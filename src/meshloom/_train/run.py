@@ -20,6 +20,7 @@ from meshloom._checkpoint.run.runs import TRAINING_SUBFOLDER
 from meshloom._checkpoint.run.stopping import StopRequests
 from meshloom._checkpoint.run.writer import Writer, open_writer
 from meshloom._cluster.cpu_settings import heap_end, release_freed_memory
+from meshloom._cluster.recovery.attempt import can_restart
 from meshloom._compiler.backends import backend_of
 from meshloom._layout.mesh import Mesh
 from meshloom._train import folder, migration
@@ -58,6 +59,8 @@ class Session:
     def __init__(self, settings: Settings, mesh: Mesh, callback: Callback | None, stack: ExitStack) -> None:
         self.leader, self._callback = jax.process_index() == 0, callback
         self.display = Display(leader=self.leader)
+        if settings.out is None and can_restart():
+            settings = replace(settings, out=folder.folder_of_job(settings.model))
         self.earlier = earlier = migration.upgraded(folder.read_earlier(settings.out))
         changes: list[str] = []
         if earlier.notes:
@@ -79,7 +82,7 @@ class Session:
         _cluster.agree("the training run", facts | {"the text": self.fingerprint, "--check": settings.check})
         notes = [*trainer.notes, *self._check_data()]
 
-        self.step, self.loss = 0, math.nan
+        self.step, self.loss, self._saved = 0, math.nan, 0
         self.speed: float | None = None
         self.rows: list[dict[str, Any]] = []
         """The metrics of this start, if there is no file of them."""
@@ -116,8 +119,11 @@ class Session:
             self.writer = stack.enter_context(open_writer(Folder(out / TRAINING_SUBFOLDER)))
 
     def _resume(self, checkpoints: CheckpointManager) -> list[str]:
-        if not self.earlier.notes or (saved := checkpoints.restore(self.trainer.loop)) is None:
+        if not self.earlier.notes:
             return []
+        if (saved := checkpoints.restore(self.trainer.loop)) is None:
+            raise ValueError("the run's only snapshot is damaged, and it has no checkpoint yet; start it again")
+        self._saved = saved.step if saved.path else -1
         self.step, self.loss, position = saved.step, saved.extra["loss"], saved.position
         if "settings" not in saved.extra:
             position = migration.position_of(self.trainer.feed, self.earlier, saved.step)
@@ -160,7 +166,11 @@ class Session:
             length = "--steps" if settings.steps else "--epochs"
             say(f"{settings.out} is already at step {self.step}; raise {length} to go on")
         elif self.step:
-            say("; ".join([f"Resuming {settings.out} from step {self.step}", *changes]))
+            say(
+                "; ".join(
+                    [f"Resuming {settings.out} from step {self.step}" + " in memory" * (self._saved < 0), *changes]
+                )
+            )
         for note in notes:
             say(note)
 
@@ -180,6 +190,8 @@ class Session:
             stopped_by = (
                 self._train(stops.stop_requested if is_main else lambda: None) if self.step < self.steps else None
             )
+            if self.step > self._saved:  # It resumed from a snapshot, and has taken no step.
+                self._save()
         self.summary: dict[str, Any] = {
             "step": self.step,
             "resumed_from": self.first_step or None,
@@ -217,7 +229,7 @@ class Session:
 
     def _train(self, stop_requested: Callable[[], signal.Signals | None]) -> signal.Signals | None:
         """Take steps until the last, or until a signal, which is returned."""
-        traced, self._saved = self.traced, self.step
+        traced = self.traced
         if traced and traced[-1] <= self.step:
             self.display.say(f"Nothing to profile: step {traced[-1]} is already done")
         burst, stopped_by = 1, stop_requested()
@@ -246,6 +258,9 @@ class Session:
                     burst = min(max(int(count * _BURST_SECONDS / seconds), 1), _LONGEST_BURST)
                 if stopped_by or self._is_told_to_stop or self.step in (next_save, self.steps):
                     self._save()
+                elif self.checkpoints is not None and can_restart():
+                    with self.display.warnings_as_notes():
+                        self.checkpoints.snapshot(self.step, self.trainer.loop, if_due=True, **self._notes())
         return stopped_by
 
     def _call_back(self, callback: Callback, row: dict[str, Any]) -> None:
@@ -317,6 +332,13 @@ class Session:
             self.records.sync()
         if self.checkpoints is None:
             return
+        self.checkpoints.save(self.step, self.trainer.loop, **self._notes())
+        self._saved = self.step
+        if backend_of(self.mesh.devices.flat[0]).is_host:
+            self.checkpoints.wait()  # Its copy of the state would lie beside the next step's temporaries.
+
+    def _notes(self) -> dict[str, Any]:
+        """What is kept beside the state."""
         trainer = self.trainer
         extra = {name: value for name, value in self.earlier.notes.items() if name == "train"} | {
             "huggingface": trainer.record,
@@ -328,7 +350,4 @@ class Session:
             "began": self.earlier.began.isoformat(),
             "plan": trainer.plan,
         }
-        self.checkpoints.save(self.step, trainer.loop, position=trainer.feed.position(), extra=extra)
-        self._saved = self.step
-        if backend_of(self.mesh.devices.flat[0]).is_host:
-            self.checkpoints.wait()  # Its copy of the state would lie beside the next step's temporaries.
+        return {"position": trainer.feed.position(), "extra": extra}

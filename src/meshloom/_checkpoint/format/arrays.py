@@ -107,7 +107,7 @@ class StoredArray:
             return None
         values = np.empty(shape, self.entry.stored)
         with suppress(OSError), open(f"{self.folder}/{self.entry.chunk_file(position)}", "rb") as file:
-            if file.readinto(_bytes(values)) == values.nbytes and self._matches(position, values):
+            if file.readinto(as_bytes(values)) == values.nbytes and self._matches(position, values):
                 return values
         return None
 
@@ -146,9 +146,9 @@ def deliveries(entry: Entry, read_chunk: ChunkReader, destinations: Sequence[Des
     return (partial(deliver, *need) for need in needs.items())
 
 
-def _bytes(values: np.ndarray) -> memoryview:
+def as_bytes(values: np.ndarray) -> memoryview:
     return values.reshape(-1).view(np.uint8).data
 
 
 def digest(values: np.ndarray) -> str:
-    return xxhash.xxh3_64_hexdigest(_bytes(np.ascontiguousarray(values)))
+    return xxhash.xxh3_64_hexdigest(as_bytes(np.ascontiguousarray(values)))

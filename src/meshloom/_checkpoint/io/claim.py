@@ -17,6 +17,8 @@ from typing import Any
 from meshloom._checkpoint.errors import CheckpointError
 from meshloom._checkpoint.io.store import Folder
 from meshloom._cluster.environment import namespace
+from meshloom._cluster.recovery import journal
+from meshloom._cluster.recovery.attempt import current_attempt
 
 NAME = ".writer"
 # Google's store takes one write a second to one name.
@@ -34,6 +36,9 @@ class Claim:
         # The same for processes that can see each other's ids. A host's name is not: containers may share one.
         system = namespace("pid")
         self._own = {"host": socket.gethostname(), "pid": os.getpid(), "system": system, "id": secrets.token_hex(8)}
+        attempt = current_attempt()
+        self._own |= {"job": attempt.job, "attempt": attempt.name} if attempt else {}
+        self._ancestors = attempt.ancestors if attempt else []
         self._beats = 0
         self._released = threading.Event()
         # Reentrant, since the collector may release the claim in the thread that is renewing it.
@@ -47,7 +52,10 @@ class Claim:
     def is_held(self) -> bool:
         """False if another job has taken the folder over, or the user has removed it."""
         with self._lock:
-            if not self._ended and _holder(data := self._folder.read(NAME)).get("id") != self._own["id"]:
+            holder = {} if self._ended else _holder(data := self._folder.read(NAME))
+            # An earlier start of this job may have woken between its own reading and renewing. It cannot go on.
+            if not self._ended and holder.get("id") != self._own["id"] and holder.get("attempt") not in self._ancestors:
+                self._note_rival(holder)
                 # After a lapse, a missing claim may be that of a job that came and went.
                 self._ended, self._taken = True, data is not None or time.time() - self._renewed > _LAPSE_SECONDS
             return not self._ended
@@ -83,14 +91,22 @@ class Claim:
             if data is None and not patient:
                 raise self._busy(holder)
 
+    def _note_rival(self, holder: dict[str, Any]) -> None:
+        """If it is the other side of a broken link, the launcher waits to rejoin it."""
+        if holder.get("job", "") == self._own.get("job") and holder.get("attempt") != self._own["attempt"]:
+            journal.raise_flag(journal.SUPERSEDED)
+
     def _busy(self, holder: dict[str, Any]) -> CheckpointError:
+        self._note_rival(holder)
         return CheckpointError(
             f"another job is writing to {self._folder}: process {holder.get('pid')} on {holder.get('host')}. "
             "Stop it or wait for it, or give this one another folder."
         )
 
     def _has_ended(self, holder: dict[str, Any]) -> bool:
-        """Whether it is known at once, which spares a restart on the same machine the wait."""
+        """Whether it is known at once, which spares a restart the wait."""
+        if holder.get("attempt") in self._ancestors:
+            return True
         pid = holder.get("pid")
         if self._own["system"] is None or holder.get("system") != self._own["system"] or type(pid) is not int:
             return False

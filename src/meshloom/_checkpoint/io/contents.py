@@ -30,14 +30,18 @@ _MARKS = 32
 Wanted = Sequence[tuple[Entry, Receiver]]
 
 
-def candidates(location: Location) -> list[Found]:
+def candidates(location: "Location | Contents") -> list[Found]:
     """The checkpoints that `location` may mean, the preferred one first."""
+    if isinstance(location, Contents):
+        return [Found(_OURS, location.place)]
     if found := libraries.find(location):
         return [found]
     return [Found(_OURS, str(folder)) for folder in runs.find(Folder(location))]
 
 
-def open_contents(found: Found) -> "Contents":
+def open_contents(found: Found, location: "Location | Contents") -> "Contents":
+    if isinstance(location, Contents):
+        return location
     return OwnContents(Folder(found.path)) if found.format == _OURS else _ForeignContents(found)
 
 

@@ -112,13 +112,13 @@ def restore(
     if like is not None:
         tree, unmatched = restore_into(path, like, partial=partial, rename=rename, grow=grow)
     else:
-        tree = runs.first_whole(candidates(path), lambda found: _read_all(open_contents(found), rename))
+        tree = runs.first_whole(candidates(path), lambda found: _read_all(open_contents(found, path), rename))
         unmatched = Unmatched()
     return (tree, unmatched) if report else tree
 
 
 def restore_into(
-    path: Location, tree: Tree, *, partial: bool, rename: Rename | None, grow: Grow
+    path: Location | Contents, tree: Tree, *, partial: bool, rename: Rename | None, grow: Grow
 ) -> tuple[Tree, Unmatched]:
     """Fill the variables of `tree`, all or none, and return it with its other arrays replaced."""
     leaves = Leaves(tree)
@@ -142,7 +142,7 @@ def _read_all(contents: Contents, rename: Rename | None) -> dict[str, np.ndarray
 
 
 def _restore(
-    path: Location,
+    path: Location | Contents,
     leaves: Sequence[Item],
     rename: Rename | None,
     *,
@@ -157,7 +157,7 @@ def _restore(
 
     def read(found: Found) -> dict[str, Any]:
         nonlocal unmatched
-        contents = open_contents(found)
+        contents = open_contents(found, path)
         saved = renamed(contents.entries, rename)
         takers = [
             _receiver(leaf, grows=True) if index in may_grow and _is_larger(leaf, receiver, saved) else receiver

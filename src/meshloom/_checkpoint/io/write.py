@@ -1,6 +1,5 @@
 """Saving: arrays go into a new subfolder, and replacing the manifest commits them."""
 
-import secrets
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, suppress
@@ -11,13 +10,13 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from meshloom import _cluster
 from meshloom._base.text import size_text
 from meshloom._checkpoint.errors import CheckpointError, DamagedError
 from meshloom._checkpoint.format import finite, grid, manifest
 from meshloom._checkpoint.format.arrays import StoredArray
 from meshloom._checkpoint.format.manifest import Manifest
 from meshloom._checkpoint.io.claim import Claim
+from meshloom._checkpoint.io.draft import chunks, draft
 from meshloom._checkpoint.io.parallel import Task, run_all, together
 from meshloom._checkpoint.io.reuse import Neighbours, Reuse
 from meshloom._checkpoint.io.sources import Source, Tiles, collect
@@ -91,18 +90,10 @@ class Save:
         """`header` is the manifest, less its arrays."""
         self._folder = folder
         self._first = jax.process_index() == 0
-        self._sources: Sequence[Source] = []
         self._superseded: list[str] = []
         self._written: list[tuple[int, int, str, str]] = []
         """For each chunk: its array, its number, its digest and its worst value."""
-        self._generation = together("the start of a save", partial(self._begin, sources, header.step))[0]
-        entries = [source.entry(f"{self._generation}/{index}") for index, source in enumerate(self._sources)]
-        self._manifest = replace(header, arrays=entries)
-        facts = {
-            f"the leaf {path!r}": f"{entry.folder}: {entry.stored_dtype}{entry.shape} by {entry.chunk_shape}"
-            for path, entry in self._manifest.by_path().items()
-        }
-        _cluster.agree("the contents of a save", {"the step": header.step, **facts})
+        self._generation, self._sources, self._manifest = draft(partial(self._begin, sources, header.step), header)
         self._reuse: Reuse | None = None
 
     def reuse(self, neighbours: Neighbours) -> None:
@@ -114,7 +105,7 @@ class Save:
     def _taken(self) -> Collection[int]:
         return self._reuse.taken if self._reuse else ()
 
-    def snapshot(self) -> None:
+    def copy_to_host(self) -> None:
         """Copy this process's tiles to the host, after which their buffers may be donated."""
         copies: list[deque] = [deque() for _ in self._sources]
 
@@ -126,21 +117,29 @@ class Save:
                 for position, values in self._chunks(index):
                     yield partial(copy, index, entry.box(position), values)
 
-        together("a save's snapshot", lambda: run_all(tasks(), threads=4))
+        together("a save's copy", lambda: run_all(tasks(), threads=4))
         self._sources = [
             replace(source, tiles=partial(_late, source) if index in self._taken else partial(_drain, copies[index]))
             for index, source in enumerate(self._sources)
         ]
 
     def finish(
-        self, before_commit: Callable[[], None] = lambda: None, after_commit: Callable[[], None] = lambda: None
+        self,
+        check_claim: Callable[[], None] = lambda: None,
+        before_commit: Callable[[], None] = lambda: None,
+        after_commit: Callable[[], None] = lambda: None,
     ) -> None:
-        """Write and commit. Only the first process calls the two functions, while the others wait."""
+        """Write and commit. Only the first process calls the functions, while the others wait."""
+
+        def prepare() -> None:
+            check_claim()
+            before_commit()
+
         try:
             if self._reuse:
                 self._reuse.secure(self._generation)
             shares = together(f"writing {self._generation}", self._write)
-            together(f"checking {self._generation}", before_commit if self._first else lambda: None)
+            together(f"checking {self._generation}", prepare if self._first else lambda: None)
         except BaseException:
             if self._first:
                 with suppress(CheckpointError):
@@ -154,19 +153,19 @@ class Save:
                 entry.digests.append(digest)
                 entry.worst = max(entry.worst or worst, worst, key=finite.SEVERITY.index)
             if self._first:
-                self._commit()
+                self._commit(check_claim)
                 after_commit()
 
         together(f"committing {self._generation}", commit)
         if self._reuse:
             self._reuse.remember()
 
-    def _begin(self, sources: Callable[[], Sequence[Source]], step: int | None) -> str:
-        self._sources = sources()
+    def _begin(self, sources: Callable[[], Sequence[Source]], step: int | None) -> Sequence[Source]:
+        found = sources()
         if self._first:
             self._superseded = manifest.generations(self._folder)
             self._check_destination(step)
-        return manifest.GENERATION_PREFIX + secrets.token_hex(8)
+        return found
 
     def _check_destination(self, step: int | None) -> None:
         if not self._folder.has(manifest.NAME):
@@ -182,10 +181,7 @@ class Save:
             )
 
     def _chunks(self, index: int) -> Iterator[tuple[grid.Position, np.ndarray]]:
-        entry = self._manifest.arrays[index]
-        for box, values in () if index in self._taken else self._sources[index].tiles():
-            for position in entry.positions(box):
-                yield position, values[grid.within(entry.box(position), box)]
+        return iter(()) if index in self._taken else chunks(self._sources[index], self._manifest.arrays[index])
 
     def _write(self) -> list[tuple[int, int, str, str]]:
         self._folder.create(self._generation)
@@ -210,7 +206,7 @@ class Save:
         digest = array.write_chunk(position, values)
         self._written.append((index, array.entry.number(position), digest, finite.worst_in(values)))
 
-    def _commit(self) -> None:
+    def _commit(self, check_claim: Callable[[], None]) -> None:
         entries = self._manifest.arrays
         unwritten = next((entry for entry in entries if len(entry.digests) != entry.chunk_count), None)
         if entry := unwritten or manifest.incomplete(self._folder, entries):
@@ -224,6 +220,7 @@ class Save:
                 f"cannot save {self._folder}: its manifest would be over the limit of {size_text(MOST_FILE_BYTES)}. "
                 "Put large data in the tree, not in `position` or `extra`."
             )
+        check_claim()  # Again, since this host may have stood still while the job went on without it.
         self._folder.write(manifest.NAME, data)
         for name in self._superseded:
             self._folder.delete_subfolder(name)

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, SupportsFloat
 
@@ -17,9 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from meshloom._base.counts import checked_count
-from meshloom._base.text import some_text
-from meshloom._checkpoint.errors import CheckpointError, DamagedError, bulleted
-from meshloom._checkpoint.format import manifest
+from meshloom._checkpoint.errors import CheckpointError
 from meshloom._checkpoint.format.manifest import Manifest
 from meshloom._checkpoint.holders import TreeHolder
 from meshloom._checkpoint.io import read
@@ -27,57 +25,26 @@ from meshloom._checkpoint.io.parallel import alone, together
 from meshloom._checkpoint.io.reuse import Neighbours
 from meshloom._checkpoint.io.sources import Source, collect, wants_narrowing
 from meshloom._checkpoint.io.store import Folder, Location
+from meshloom._checkpoint.io.unmatched import Unmatched
 from meshloom._checkpoint.io.write import Save
+from meshloom._checkpoint.memory.keeper import SnapshotKeeper, checksum
+from meshloom._checkpoint.memory.snapshot import Lineage
 from meshloom._checkpoint.run import failures, resumption, runs
-from meshloom._checkpoint.run.foreign import refuse_foreign
-from meshloom._checkpoint.run.history import History
+from meshloom._checkpoint.run.newest import Saved, Search
 from meshloom._checkpoint.run.resumption import Resumption
 from meshloom._checkpoint.run.retention import Retention, Summary
 from meshloom._checkpoint.run.stopping import StopRequests
 from meshloom._checkpoint.run.writer import Writer, open_writer
-
-
-@dataclass(frozen=True)
-class Saved:
-    """One checkpoint of a run, as `CheckpointManager.restore` and `CheckpointManager.latest` return it.
-
-    Attributes:
-        step: The step that it was saved as.
-        position: The `position` that was saved with it, as JSON gives it back.
-        extra: The `extra` that was saved with it, as JSON gives it back.
-        path: The checkpoint's own folder, which `meshloom.restore` can read.
-        state: The restored tree. It is None from `latest`, and from a `restore` that filled a loop.
-        loss: The `loss` that was saved with it, if that was finite.
-        missing: After a partial restore, the paths that only the state has. They keep their values.
-        unused: After a partial restore, the paths that only the checkpoint has.
-
-    Example:
-        ```python
-        import meshloom as ml
-
-        with ml.CheckpointManager("run") as manager:
-            manager.save(3, {"count": 5}, extra={"seed": 0})
-            saved = manager.restore({"count": 0})
-        assert (saved.step, saved.extra, saved.state) == (3, {"seed": 0}, {"count": 5})
-        ```
-    """
-
-    step: int
-    position: Any
-    extra: Any
-    path: str
-    state: Any = None
-    loss: float | None = None
-    missing: tuple[str, ...] = ()
-    unused: tuple[str, ...] = ()
+from meshloom._cluster.recovery import journal
 
 
 class CheckpointManager:
     """Saves the steps of a run in the background, deletes old ones, and resumes from the newest.
 
     Use it in a `with` block, whose end waits for the last save. In a job of several processes, all must call `save`,
-    `restore`, `wait` and `stop_requested` in the same order. From the first save until the block ends or the manager
-    is dropped, no other job may save to the folder. A folder that has steps already must be restored from first.
+    `snapshot`, `restore`, `wait` and `stop_requested` in the same order. From the first save or snapshot until the
+    block ends or the manager is dropped, no other job may save to the folder. A folder that has steps already must be
+    restored from first.
 
     Args:
         folder: The run's folder. It is local, or starts with `s3://` or `gs://`. Each step gets a subfolder.
@@ -121,6 +88,9 @@ class CheckpointManager:
         self._resumption: Resumption | None = None
         """Of this manager's last restore, until it next saves."""
         self._has_saved = False
+        self._base: int | None = None
+        """The step on disk that was last saved or restored."""
+        self._snapshots = SnapshotKeeper(self._run)
         self._dtype = dtype
         self._damaged: set[str] = set()
         self._thread: threading.Thread | None = None
@@ -171,13 +141,15 @@ class CheckpointManager:
         step = checked_count("step", step, least=0, error=CheckpointError)
         header = Manifest([], step, _as_json("position", position), _as_json("extra", extra), _as_loss(loss))
         folder = runs.step_folder(self._run, step)
-        resumed = self._resumption or (None if self._has_saved else resumption.find(str(self._run), loop_or_tree))
+        resumed = self._resumed(loop_or_tree)
         base = resumed.base if resumed else None
-        save = Save(folder, partial(self._begin, loop_or_tree, resumed), header)
+        save = Save(folder, partial(self._begin, loop_or_tree, resumed, self._dtype), header)
         new = Summary(step, header.loss)
         save.reuse(Neighbours(*together("a run's earlier steps", partial(self._neighbours, new, base))[0]))
-        save.snapshot()
-        self._has_saved, self._resumption = True, None
+        save.copy_to_host()
+        self._snapshots.discard(from_step=step + 1)
+        journal.note("saved", step)
+        self._has_saved, self._resumption, self._base = True, None, step
         resumption.note_save(str(self._run), loop_or_tree)
         failures.watch_exit(os.getpid())
         self._damaged.discard(str(folder))
@@ -186,9 +158,64 @@ class CheckpointManager:
         arguments = save, str(self._run), step, base, writer, self._retention, self._damaged, self._failures
         self._thread = threading.Thread(target=_finish, args=arguments, name="meshloom-checkpoint")
         self._thread.start()
+        self._snapshots.pause_if_asked(self.wait)
+
+    def snapshot(
+        self, step: int, loop_or_tree: object, *, position: object = None, extra: object = None, if_due: bool = False
+    ) -> bool:
+        """Keep the state in memory, from where `restore` takes it if it is newer than any checkpoint.
+
+        Under `meshloom launch` that memory outlives the process, and another host keeps a copy. Training waits only for
+        the copy from the devices. Each snapshot replaces the last, and all are freed when the job ends. With no
+        launcher, one lasts as long as the manager.
+
+        When a job with `--min-processes` can grow, this and `save` raise `SystemExit` once the state is safe, and the
+        launcher starts the script again.
+
+        Args:
+            step: The number that `restore` gives back with it.
+            loop_or_tree: As for `save`. It is kept exactly, whatever the manager's `dtype`.
+            position: As for `save`.
+            extra: As for `save`.
+            if_due: Whether to take one only if the last is 4 seconds old, so that this can be called at every step.
+                The interval grows if training would otherwise wait for over 4% of the time.
+
+        Returns:
+            Whether it was taken. If a host has too little memory it is not, and there is a warning.
+
+        Raises:
+            CheckpointError: As for `save`.
+
+        Example:
+            ```python
+            import numpy as np
+            import meshloom as ml
+
+            with ml.CheckpointManager("run") as manager:
+                manager.save(10, {"w": np.zeros(4)})
+                manager.snapshot(12, {"w": np.ones(4)}, position=384)
+                saved = manager.restore({"w": np.zeros(4)})
+            assert (saved.step, saved.position, saved.state["w"].sum()) == (12, 384, 4)
+            ```
+        """
+        step, resumed = checked_count("step", step, least=0, error=CheckpointError), self._resumed(loop_or_tree)
+        header = Manifest([], step, _as_json("position", position), _as_json("extra", extra))
+
+        def lineage() -> Lineage:
+            # A save of this same step may have no checksum yet. It is then restored first, which is as good.
+            later = self._writer.steps_from(step) if self._writer else []
+            return Lineage(base=resumed.base if resumed else self._base, passed=[checksum(self._run, s) for s in later])
+
+        if self._base is not None and self._base > step:
+            self.wait()
+        if is_taken := self._snapshots.take(
+            partial(self._begin, loop_or_tree, resumed, None), header, lineage, if_due=if_due
+        ):
+            self._snapshots.pause_if_asked(self.wait)
+        return is_taken
 
     def wait(self) -> None:
-        """Return once every save so far is complete on the disk or in the store.
+        """Return once every save so far is complete on the disk or in the store, and every snapshot in memory.
 
         Raises:
             CheckpointError: The last save failed. Earlier checkpoints are untouched.
@@ -204,6 +231,7 @@ class CheckpointManager:
             assert ml.restore("run/step-00000010")["w"].sum() == 4
             ```
         """
+        self._snapshots.wait()
         if self._thread is not None:
             self._thread.join()
             self._thread = None
@@ -212,7 +240,7 @@ class CheckpointManager:
             raise self._failures.pop()
 
     def latest(self) -> Saved | None:
-        """Describe the checkpoint that was saved last, without reading or checking its arrays.
+        """Describe the checkpoint or snapshot that was saved last, without reading or checking its arrays.
 
         Returns:
             A record with its `step`, `position`, `extra` and `path`, or None if no save was ever completed.
@@ -230,10 +258,10 @@ class CheckpointManager:
                 assert manager.latest().position == 320
             ```
         """
-        return self._newest(alone, lambda saved, _: saved)
+        return self._search(alone).newest(lambda saved, *_: saved)
 
     def restore(self, loop_or_like: object = None, *, step: int | None = None, partial: bool = False) -> Saved | None:
-        """Restore the newest undamaged checkpoint, with a warning for each newer one that is skipped.
+        """Restore the newest undamaged checkpoint or snapshot, with a warning for each newer one that is skipped.
 
         Args:
             loop_or_like: A `Loop` to fill; or a pytree or None, as the `like` of `meshloom.restore`.
@@ -262,25 +290,29 @@ class CheckpointManager:
             ```
         """
 
-        def fill(saved: Saved, seen: frozenset[int]) -> Saved:
+        def fill(saved: Saved, source: Any, resumed: Resumption) -> Saved:
             def attempt() -> None:
                 nonlocal saved
+                state: object = None
+                unmatched = Unmatched()
                 if isinstance(loop_or_like, TreeHolder):
-                    unmatched = loop_or_like.restore(saved.path, partial=partial)
+                    unmatched = loop_or_like.restore(source, partial=partial)
+                elif loop_or_like is None:
+                    state = read.restore(source)
                 else:
-                    state, unmatched = read.restore(saved.path, loop_or_like, partial=partial, report=True)
-                    saved = replace(saved, state=state)
-                saved = replace(saved, missing=unmatched.missing, unused=unmatched.unused)
+                    state, unmatched = read.restore_into(source, loop_or_like, partial=partial, rename=None, grow=False)
+                saved = replace(saved, state=state, missing=unmatched.missing, unused=unmatched.unused)
 
             # Even where each process reads for itself, all must settle on one step.
             together("a run's restore", attempt)
-            self._resumption = Resumption(saved.step, seen)
-            resumption.note_restore(saved.path, seen)
+            self._resumption, self._base = resumed, resumed.base
+            resumption.note_resumed(str(self._run), resumed)
+            journal.note("restored", saved.step)
             return saved
 
         if step is not None:
             step = checked_count("step", step, least=0, error=CheckpointError)
-        return self._newest(together, fill, step)
+        return self._search(together).newest(fill, step)
 
     def stop_requested(self) -> signal.Signals | None:
         """Ask whether any process has been told to stop, so that the job can save before it is preempted.
@@ -322,8 +354,11 @@ class CheckpointManager:
             self._entered, self._writer = False, None
             self.wait()
 
-    def _begin(self, loop_or_tree: object, resumed: Resumption | None) -> list[Source]:
-        sources = collect(loop_or_tree, self._dtype)
+    def _resumed(self, loop_or_tree: object) -> Resumption | None:
+        return self._resumption or (None if self._has_saved else resumption.find(str(self._run), loop_or_tree))
+
+    def _begin(self, loop_or_tree: object, resumed: Resumption | None, dtype: DTypeLike | None) -> list[Source]:
+        sources = collect(loop_or_tree, dtype)
         if jax.process_index() == 0:
             if self._writer is None or not self._writer.claim.is_held():
                 if self._writer is not None:
@@ -342,46 +377,9 @@ class CheckpointManager:
     def _neighbours(self, new: Summary, base: int | None) -> Neighbours | None:
         return self._writer.neighbours(new, base, self._retention, self._damaged) if self._writer else None
 
-    def _steps(self) -> list[int]:
-        steps = History.read(self._run).newest_first()
-        if not steps:
-            runs.check_can_hold_steps(self._run)
-        return steps
-
-    def _newest(
-        self, share: Callable[..., list[Any]], use: Callable[[Saved, frozenset[int]], Saved], only: int | None = None
-    ) -> Saved | None:
+    def _search(self, share: Callable[..., list[Any]]) -> Search:
         self.wait()
-        steps, problems = share("a run's steps", self._steps)[0], []
-        if only is not None and only not in steps:
-            kept = some_text(list(map(str, sorted(steps, reverse=True))), 20) if steps else "none"
-            raise CheckpointError(f"{self._run} has no step {only}. The steps that it keeps are: {kept}.")
-        for step in steps if only is None else [only]:
-            folder = runs.step_folder(self._run, step)
-            try:
-                header = share("a run's manifest", partial(_header, folder, step))[0]
-                if isinstance(header, dict):
-                    return use(Saved(step, **header, path=str(folder)), frozenset(steps))
-                if only is not None:
-                    raise CheckpointError(f"cannot go back to {folder}: {header}")
-                runs.warn_skipped(folder, header)
-            except DamagedError as error:
-                self._damaged.add(str(folder))
-                if only is not None:
-                    raise
-                problems.append(str(error))
-                runs.warn_skipped(folder, error)
-        if problems:
-            raise DamagedError(
-                f"no checkpoint in {self._run} is whole; move it away to start afresh:{bulleted(problems)}"
-            )
-        share("a run's other files", partial(_check_is_new, self._run))
-        return None
-
-
-def _check_is_new(run: Folder) -> None:
-    runs.refuse_renamed(run)
-    refuse_foreign(run)
+        return Search(self._run, self._snapshots, share, self._damaged)
 
 
 def _finish(
@@ -399,24 +397,17 @@ def _finish(
             save.finish()
         else:
             with writer, writer.saving():
-                save.finish(partial(writer.prepare_commit, step, base), partial(writer.prune, step, retention, damaged))
+                prepare, prune = (
+                    partial(writer.prepare_commit, step, base),
+                    partial(writer.prune, step, retention, damaged),
+                )
+                save.finish(writer.claim.check, prepare, prune)
         failures.clear(run)
     except Exception as error:
         failed.append(CheckpointError(f"saving step {step} failed: {error}"))
         failed[-1].__cause__ = error
-        # Without its cause, whose frames would keep the snapshot alive.
+        # Without its cause, whose frames would keep the copy alive.
         failures.note(run, CheckpointError(str(failed[-1])))
-
-
-def _header(folder: Folder, step: int) -> dict[str, Any] | str:
-    """What was saved beside the arrays, or the reason that this step was never committed."""
-    if not folder.has(manifest.NAME):
-        return f"it has no {manifest.NAME}, as when a save is interrupted"
-    saved = manifest.load(folder)
-    if saved.step != step:
-        return f"it was not saved as step {step} of a run"
-    runs.check_shared(folder, saved.arrays)
-    return {"position": saved.position, "extra": saved.extra, "loss": saved.loss}
 
 
 def _as_json(name: str, value: Any) -> Any:

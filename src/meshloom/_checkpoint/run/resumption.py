@@ -21,10 +21,14 @@ _restored: dict[str, Resumption] = {}
 _saved_to: WeakKeyDictionary[TreeHolder, set[str]] = WeakKeyDictionary()
 
 
-def note_restore(checkpoint: str, seen: frozenset[int] | None = None) -> None:
+def note_resumed(run: str, resumption: Resumption) -> None:
+    _restored[run] = resumption
+
+
+def note_restore(checkpoint: str) -> None:
     run, name = os.path.split(checkpoint)
     if (step := step_named(name)) is not None:
-        _restored[run] = Resumption(step, seen)
+        _restored[run] = Resumption(step)
 
 
 def note_save(run: str, state: object) -> None:

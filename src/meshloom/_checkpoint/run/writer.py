@@ -100,9 +100,11 @@ class Writer:
         fallbacks = retention.kept([new, *earlier])[1:]
         return Neighbours([summary.step for summary in earlier[:2]], fallbacks[0] if fallbacks else None)
 
+    def steps_from(self, step: int) -> list[int]:
+        return [other for other in self._listed().steps.copy() if other >= step]
+
     def prepare_commit(self, step: int, base: int | None) -> None:
         """Make `step` the newest from the moment of its commit. `base` is the step that it goes on from."""
-        self.claim.check()
         history = self._listed()
         history.leave_behind([other for other in history.passed_over(step, base) if self._is_ours(other)])
         if base is not None and base < step and base in history.steps:
@@ -139,6 +141,7 @@ class Writer:
                 continue
             # Another manager of this process may be writing a step that has no manifest.
             if (step not in spared) if folder.has(manifest.NAME) else self._saves <= 1:
+                self.claim.check()
                 _delete(folder)
                 history.forget(step)
                 self._summaries.pop(step, None)

@@ -119,7 +119,7 @@ def time_step(program: Program, batch: Sequence[Any]) -> float:
     ]
 
     def step() -> Any:
-        written[:], results = program.executable().call(written, kept, inputs)
+        written[:], results = program.executable().compiled(written, kept, inputs)
         return written, results
 
     return statistics.median(_take_turns({"step": step})["step"])

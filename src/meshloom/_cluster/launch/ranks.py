@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from meshloom._cluster.launcher_output import Relay
+from meshloom._cluster.launch.output import Relay
 
 # Kills a rank's process group when its input closes, which happens even if the launcher is killed.
 _GUARD = 'read line || kill -s KILL -- "-$0"'
@@ -18,12 +18,24 @@ class RankProcess:
     """A rank and its descendants, in their own session, so that the terminal signals only the launcher."""
 
     def __init__(
-        self, rank: int, command: Sequence[str], env: dict[str, str], cores: list[int] | None, relay: Relay
+        self,
+        rank: int,
+        command: Sequence[str],
+        env: dict[str, str],
+        cores: list[int] | None,
+        relay: Relay,
+        files: Sequence[int] = (),
     ) -> None:
         self.rank = rank
+        """A spare's changes when it is taken."""
+        self._relay, self._rank_of = relay, lambda: self.rank
         self._stopped_at: float | None = None
-        output, error = relay.open(rank)
+        output, error = relay.open(self._rank_of)
+        # A child inherits this thread's cores. Code between fork and exec would not be safe beside other threads.
+        own_cores = cores and os.sched_getaffinity(0)
         try:
+            if cores:
+                os.sched_setaffinity(0, cores)
             self._process = subprocess.Popen(
                 command,
                 env=env,
@@ -31,11 +43,13 @@ class RankProcess:
                 stdout=output,
                 stderr=error,
                 start_new_session=True,
-                preexec_fn=(lambda: os.sched_setaffinity(0, cores)) if cores else None,
+                pass_fds=files,
             )
         except OSError as problem:
             raise OSError(f"cannot run {command[0]!r}: {problem.strerror}") from None
         finally:
+            if own_cores:
+                os.sched_setaffinity(0, own_cores)
             os.close(output)
             os.close(error)
         self._guard = subprocess.Popen(
@@ -59,12 +73,15 @@ class RankProcess:
         names = {number.value: number.name for number in signal.Signals}
         return f"rank {self.rank} was killed by {names.get(-status, f'signal {-status}')}"
 
-    def seconds_stopped(self) -> float:
-        stopped = False
+    @property
+    def is_stopped(self) -> bool:
         with suppress(ChildProcessError, AttributeError):  # Not every system has `waitid`.
-            stopped = bool(os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+            return bool(os.waitid(os.P_PID, self._process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+        return False
+
+    def seconds_stopped(self) -> float:
         now = time.monotonic()
-        self._stopped_at = (self._stopped_at or now) if stopped else None
+        self._stopped_at = (self._stopped_at or now) if self.is_stopped else None
         return now - (self._stopped_at or now)
 
     def send(self, number: int) -> None:
@@ -75,6 +92,7 @@ class RankProcess:
         self.send(signal.SIGKILL)
         self._process.wait()
         self._guard.communicate(b"\n")
+        self._relay.drain(self._rank_of)
 
 
 def share_cores(processes: int) -> list[list[int]] | None:

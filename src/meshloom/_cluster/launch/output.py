@@ -6,6 +6,7 @@ import re
 import selectors
 import termios
 import tty
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -21,11 +22,15 @@ _GLOO_GREETING = re.compile(rb"\[Gloo\] Rank \d+ is connected to \d+ peer ranks\
 
 @dataclass
 class _Source:
-    tag: bytes
+    rank: Callable[[], int]
     target: int
     live: bool
     """Whether it is a terminal, whose unfinished lines show at once."""
     unfinished: bytes = b""
+
+    @property
+    def tag(self) -> bytes:
+        return _tag(self.rank())
 
 
 class Relay:
@@ -35,14 +40,13 @@ class Relay:
         """The unfinished line on the terminal."""
         self._cursor_hidden = False
 
-    def open(self, rank: int) -> tuple[int, int]:
-        """Descriptors for the standard output and error of `rank`. The caller closes them."""
-        tag = f"[rank {rank}] ".encode()
-        if rank == 0 and os.isatty(_STDOUT) and os.isatty(_STDERR):
-            both = self._terminal(tag, _STDERR)
+    def open(self, rank: Callable[[], int]) -> tuple[int, int]:
+        """Descriptors for the standard output and error of a process. The caller closes them."""
+        if rank() == 0 and os.isatty(_STDOUT) and os.isatty(_STDERR):
+            both = self._terminal(rank, _STDERR)
             return both, os.dup(both)
         output, error = (
-            self._terminal(tag, target) if rank == 0 and os.isatty(target) else self._pipe(tag, target)
+            self._terminal(rank, target) if rank() == 0 and os.isatty(target) else self._pipe(rank, target)
             for target in (_STDOUT, _STDERR)
         )
         return output, error
@@ -69,28 +73,29 @@ class Relay:
                 self._print(source.target, b"".join(source.tag + line + b"\n" for line in lines))
         return bool(events)
 
-    def drain(self) -> None:
-        """Relay what the ranks left behind. A daemon of theirs may write for ever, so this is bounded."""
+    def drain(self, rank: Callable[[], int]) -> None:
+        """Relay what a process left behind. A daemon of its own may write for ever, so this is bounded."""
         for _ in range(256):
             if not self.pump(0):
                 break
         for key in list(self._selector.get_map().values()):
-            self._finish(key)
+            if key.data.rank is rank:
+                self._finish(key)
 
     def say(self, text: str) -> None:
-        self._print(_STDERR, f"meshloom launch: {text}\n".encode())
+        self._print(_STDERR, f"meshloom launch: {text}\n".encode(errors="replace"))
 
-    def _pipe(self, tag: bytes, target: int) -> int:
+    def _pipe(self, rank: Callable[[], int], target: int) -> int:
         ours, theirs = os.pipe()
-        self._selector.register(ours, selectors.EVENT_READ, _Source(tag, target, live=False))
+        self._selector.register(ours, selectors.EVENT_READ, _Source(rank, target, live=False))
         return theirs
 
-    def _terminal(self, tag: bytes, target: int) -> int:
+    def _terminal(self, rank: Callable[[], int], target: int) -> int:
         ours, theirs = pty.openpty()
         tty.setraw(theirs)
         rows, columns = termios.tcgetwinsize(target)
-        termios.tcsetwinsize(theirs, (rows or 24, max((columns or 80) - len(tag), 20)))
-        self._selector.register(ours, selectors.EVENT_READ, _Source(tag, target, live=True))
+        termios.tcsetwinsize(theirs, (rows or 24, max((columns or 80) - len(_tag(0)), 20)))
+        self._selector.register(ours, selectors.EVENT_READ, _Source(rank, target, live=True))
         return theirs
 
     def _finish(self, key: selectors.SelectorKey) -> None:
@@ -122,6 +127,10 @@ class Relay:
         if lines and self._bar and os.isatty(target):
             lines = _ERASE_LINE + lines + self._bar
         _write(target, lines)
+
+
+def _tag(rank: int) -> bytes:
+    return f"[rank {rank}] ".encode() if rank >= 0 else b"[spare] "
 
 
 def _write(target: int, data: bytes) -> None:

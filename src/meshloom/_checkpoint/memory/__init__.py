@@ -1,0 +1,1 @@
+"""Snapshots: a run's newest state, in memory that outlives its processes."""

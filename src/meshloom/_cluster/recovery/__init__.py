@@ -1,0 +1,1 @@
+"""What outlives a rank, and what a rank tells its launcher."""
