@@ -46,6 +46,7 @@ nav:
       - feeds.md
       - checkpoints.md
       - clusters.md
+      - recovery.md
       - variables.md
       - topology.md
       - models.md

@@ -208,6 +208,8 @@ def test_on_a_terminal_rank_0_draws_a_bar_that_other_lines_do_not_break(tmp_path
         (["--coordinator", "node0", "true"], "must be HOST:PORT"),
         (["--hosts", 2, "true"], "--hosts 2 needs --coordinator"),
         (["--hosts", 2, "--coordinator", "127.0.0.1:7070", "true"], "set MESHLOOM_SECRET"),
+        (["--min-processes", 1, "true"], "needs --max-restarts"),
+        (["--max-restarts", 1, "--min-processes", 2, "true"], "has only 1 in all"),
         (["--host-index", 1, "true"], "must be below --hosts"),
         (["--stall-timeout", 0, "true"], "must be a positive number of seconds"),
         (["-n", 2, "no-such-program"], "cannot run 'no-such-program'"),

@@ -15,7 +15,7 @@ from meshloom._base.host import is_host
 from meshloom._cluster.recovery import journal
 
 _WINDOW_SECONDS = 0.5
-_LEAST_LOOKS, _MOST_LOOKS, _STEADY = 5, 100, 0.8
+_LEAST_LOOKS, _MOST_LOOKS, _STEADY = 8, 100, 0.8
 _LATE_SHARE, _SLOW_RATIO = 0.1, 1.25
 
 
