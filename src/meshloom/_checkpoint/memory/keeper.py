@@ -79,7 +79,7 @@ class SnapshotKeeper:
         if any(problems):
             return self._decline(next(filter(None, problems)))
         began = time.monotonic()
-        snapshot.copy_to_host()
+        snapshot.copy_to_host(self._shelves[self._own])
         self._due_at = max(self._due_at, began + (time.monotonic() - began) / _MOST_WAITING)
         journal.note("snapshot", header.step)
         if wishes.may_look and jax.process_count() > 1:
@@ -137,7 +137,7 @@ class SnapshotKeeper:
         attempt = self._attempt
         share = attempt.own_count * (1 + (attempt.copy_to is not None)) / jax.process_count() if attempt else 1
         needed, spare = snapshot.total_bytes * share, environment.spare_memory_bytes()
-        if needed <= _MOST_MEMORY * spare:
+        if needed - self._shelves[self._own].blank_bytes() <= _MOST_MEMORY * spare:
             return None
         return f"a host would need {size_text(needed)} for one, and has too little memory to spare. Saves go on"
 

@@ -17,7 +17,7 @@ from meshloom._checkpoint.format.manifest import Manifest
 from meshloom._checkpoint.io.draft import chunks, draft
 from meshloom._checkpoint.io.parallel import Task, run_all, together
 from meshloom._checkpoint.io.sources import Source
-from meshloom._cluster.recovery.shelf import Part, Record, Shelf, new_file, write_at
+from meshloom._cluster.recovery.shelf import Part, Record, Shelf, write_at
 from meshloom._cluster.recovery.shelf_calls import DistantShelf
 
 
@@ -39,7 +39,7 @@ class Snapshot:
     def total_bytes(self) -> int:
         return sum(entry.stored_bytes for entry in self._manifest.arrays)
 
-    def copy_to_host(self) -> None:
+    def copy_to_host(self, shelf: Shelf | DistantShelf) -> None:
         """After this the buffers may be donated."""
 
         def write(values: np.ndarray, offset: int) -> None:
@@ -54,8 +54,9 @@ class Snapshot:
                     offset += values.nbytes
 
         def copy() -> None:
-            self._file = new_file()
+            self._file = shelf.blank()
             run_all(tasks(), threads=2)  # One fetches a tile while the other writes.
+            self._file.truncate(sum(size for *_, size in self._chunks))
 
         together("a snapshot's copy", copy)
         self._sources = []

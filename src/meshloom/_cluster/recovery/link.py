@@ -83,12 +83,12 @@ class Link:
     def send_file(self, descriptor: int) -> None:
         socket.send_fds(self._socket, [b"."], [descriptor])
 
-    def receive_file(self) -> int:
+    def receive_file(self) -> BinaryIO:
         descriptors = socket.recv_fds(self._socket, 1, 1)[1]
         if not descriptors:
             raise ConnectionResetError("no file came")
         os.set_inheritable(descriptors[0], False)
-        return descriptors[0]
+        return open(descriptors[0], "r+b", buffering=0)
 
     def close(self) -> None:
         self.stream.close()

@@ -1,7 +1,8 @@
 """The memory that a launcher keeps for its ranks: the parts of snapshots, and small things such as programs.
 
 A part is a file in memory that has no name. So only those who are handed it can open it, and the system frees it when
-they have ended, however they end. It is put on the shelf only once it is whole, and never changes there.
+they have ended, however they end. It is put on the shelf only once it is whole, and changes again only once it
+has been replaced: new memory takes longer to get than to fill.
 """
 
 import ctypes
@@ -55,13 +56,23 @@ def write_at(file: BinaryIO, data: Any, offset: int) -> None:
 
 
 class Shelf:
-    """For each run it holds one whole snapshot, and the one that is being taken."""
+    """For each run it holds one whole snapshot, and the next one or the memory for it."""
 
     def __init__(self) -> None:
         self._files: dict[Part, BinaryIO] = {}
+        self._blanks: list[BinaryIO] = []
         self._records: OrderedDict[str, Record | None] = OrderedDict()
         self._notes: OrderedDict[str, bytes] = OrderedDict()
         self._lock = threading.RLock()
+
+    def blank(self) -> BinaryIO:
+        """A file to write a part into, of any length."""
+        with self._lock:
+            return self._blanks.pop() if self._blanks else new_file()
+
+    def blank_bytes(self) -> int:
+        with self._lock:
+            return sum(os.fstat(file.fileno()).st_size for file in self._blanks)
 
     def add(self, part: Part, file: BinaryIO) -> None:
         with self._lock:
@@ -75,6 +86,7 @@ class Shelf:
     def commit(self, run: str, record: Record) -> None:
         with self._lock:
             self._records[run] = record
+            self._drop_blanks()
             self._keep_only(run, record["snapshot"])
 
     def discard(self, run: str, from_step: int) -> None:
@@ -108,13 +120,17 @@ class Shelf:
             return self._notes.get(name, b"")
 
     def __del__(self) -> None:
-        for file in self._files.values():
+        for file in (*self._files.values(), *self._blanks):
             file.close()
+
+    def _drop_blanks(self) -> None:
+        while self._blanks:
+            self._blanks.pop().close()
 
     def _keep_only(self, run: str, *snapshots: str | None) -> None:
         for part in [part for part in self._files if part.run == run and part.snapshot not in snapshots]:
-            self._files.pop(part).close()
+            self._blanks.append(self._files.pop(part))
 
 
 def _duplicate(file: BinaryIO) -> BinaryIO:
-    return open(os.dup(file.fileno()), "rb", buffering=0)
+    return open(os.dup(file.fileno()), "r+b", buffering=0)

@@ -8,13 +8,13 @@ from typing import Any, BinaryIO
 from meshloom._cluster.identity import Identity
 from meshloom._cluster.recovery.attempt import Attempt
 from meshloom._cluster.recovery.link import Link, Refused, linked
-from meshloom._cluster.recovery.shelf import Part, Record, Shelf, new_file, write_at
+from meshloom._cluster.recovery.shelf import Part, Record, Shelf, write_at
 
 _PIECE_BYTES = 1 << 19
 
 
 class DistantShelf:
-    """Has the methods of `Shelf`. Only this host's can `open`, and only another's needs `read`."""
+    """Has the methods of `Shelf`. Only this host's hands over files, and only another's needs `read`."""
 
     def __init__(self, address: str, attempt: Attempt) -> None:
         self.address, self._attempt = address, attempt.name
@@ -40,11 +40,13 @@ class DistantShelf:
         return record, [Part(*part) for part in parts]
 
     def open(self, part: Part) -> BinaryIO:
-        with self.link() as link:
-            link.send({"verb": "open", "part": part})
-            file = open(link.receive_file(), "rb", buffering=0)  # noqa: SIM115
-            link.answer()
-            return file
+        return self._file("open", part=part)
+
+    def blank(self) -> BinaryIO:
+        return self._file("blank")
+
+    def blank_bytes(self) -> int:
+        return self._call("blank_bytes")
 
     def read(self, link: Link, part: Part, offset: int, into: memoryview) -> None:
         link.send({"verb": "read", "part": part, "offset": offset, "size": len(into)})
@@ -67,6 +69,13 @@ class DistantShelf:
     def link(self) -> AbstractContextManager[Link]:
         return linked(self.address, Identity.of_environment())
 
+    def _file(self, verb: str, **arguments: Any) -> BinaryIO:
+        with self.link() as link:
+            link.send({"verb": verb, **arguments})
+            file = link.receive_file()
+            link.answer()
+            return file
+
     def _call(self, verb: str, **arguments: Any) -> Any:
         with self.link() as link:
             return link.call(verb, attempt=self._attempt, **arguments)
@@ -81,9 +90,9 @@ def answer(shelf: Shelf, may_write: Callable[[str], bool], link: Link, call: dic
 
     match call["verb"], link.is_local:
         case "add", _:
-            with (
-                open(link.receive_file(), "rb", buffering=0) if link.is_local else _received(link, call["size"]) as file
-            ):
+            with link.receive_file() if link.is_local else shelf.blank() as file:
+                if not link.is_local:
+                    _receive_into(file, link, call["size"])
                 check_attempt()
                 shelf.add(Part(*call["part"]), file)
         case "listing", _:
@@ -94,6 +103,11 @@ def answer(shelf: Shelf, may_write: Callable[[str], bool], link: Link, call: dic
         case "open", True:
             with shelf.open(Part(*call["part"])) as file:
                 link.send_file(file.fileno())
+        case "blank", True:
+            with shelf.blank() as file:
+                link.send_file(file.fileno())
+        case "blank_bytes", True:
+            return shelf.blank_bytes()
         case "commit", True:
             check_attempt()
             shelf.commit(call["run"], call["record"])
@@ -110,13 +124,9 @@ def answer(shelf: Shelf, may_write: Callable[[str], bool], link: Link, call: dic
     return None
 
 
-def _received(link: Link, size: int) -> BinaryIO:
-    file, piece = new_file(), memoryview(bytearray(_PIECE_BYTES))
-    try:
-        for start in range(0, size, _PIECE_BYTES):
-            link.receive_part(piece[: size - start])
-            write_at(file, piece[: size - start], start)
-    except BaseException:
-        file.close()
-        raise
-    return file
+def _receive_into(file: BinaryIO, link: Link, size: int) -> None:
+    piece = memoryview(bytearray(_PIECE_BYTES))
+    for start in range(0, size, _PIECE_BYTES):
+        link.receive_part(piece[: size - start])
+        write_at(file, piece[: size - start], start)
+    file.truncate(size)
