@@ -1,6 +1,9 @@
 """Run the compiler's passes on a small function, and read its text before and after one of them."""
 
 import re
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
@@ -8,6 +11,7 @@ import numpy as np
 import meshloom as ml
 from meshloom._compiler import driver
 from meshloom._compiler.axes import MeshAxes
+from meshloom._compiler.backends import cpu
 from meshloom._compiler.module import Port
 from meshloom._compiler.report.dump import printer_for
 from meshloom._compiler.step import ShardedStep
@@ -60,3 +64,23 @@ def operations(module):
 
 def names(lines):
     return [line.split()[0] for line in lines]
+
+
+class RaggedGroup(cpu.BACKEND.group):
+    """XLA has no ragged all-to-all for CPUs. This one sends every row, and spoils those that would have stayed."""
+
+    def ragged(self, rows, sent, received):
+        row = np.arange(rows.shape[1])[:, None]
+        arrived = jax.lax.all_to_all(jax.numpy.where(row < sent[:, None, None], rows, np.nan), self.axes, 0, 0)
+        return jax.numpy.where(row < received[:, None, None], arrived, np.nan)
+
+
+@contextmanager
+def with_the_passes_of_gpus():
+    backend = replace(cpu.BACKEND, group=RaggedGroup, sends_ragged=True, least_piece_flops=1)
+    with (
+        mock.patch("meshloom._compiler.module.backend_of", lambda _: backend),
+        mock.patch("meshloom._compiler.schedule.overlap._LEAST_PIECE_BYTES", 1),
+        mock.patch("meshloom._compiler.schedule.buckets._SMALL_BYTES", 0),
+    ):
+        yield

@@ -19,6 +19,7 @@ if _TYPE_CHECKING:
     from meshloom._loop.loop import Loop
     from meshloom._ops.attention import attention
     from meshloom._ops.local import local
+    from meshloom._ops.low_precision import low_precision
     from meshloom._ops.microbatches.accumulate import accumulate
     from meshloom._ops.sparse import sparse
     from meshloom._planner.plan import plan
@@ -49,6 +50,7 @@ __all__ = [
     "from_torch",
     "initialize",
     "local",
+    "low_precision",
     "models",
     "partition",
     "plan",
@@ -78,6 +80,7 @@ _HOMES = {
     "from_torch": "_torch.net",
     "initialize": "_cluster.initialize",
     "local": "_ops.local",
+    "low_precision": "_ops.low_precision",
     "partition": "_layout.tiles",
     "plan": "_planner.plan",
     "replicate": "_state.replicate",

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from passes import around, batch, module_of, names, state
+from passes import around, batch, module_of, names, state, with_the_passes_of_gpus
 
 import meshloom as ml
 from meshloom._compiler.driver import PASSES
+from meshloom.models._llama.experts import mixture
 
 BF16, STAGED = jnp.bfloat16, {"mesh": "data:1,stage:2"}
 TABLE, IDS = state(2**14, 8), batch(8, dtype=np.int32)
@@ -237,6 +238,27 @@ def test_buckets():
     before, after = around("buckets", module_of(lambda x: (x.sum(0), (x * x).sum()), batch(4, 3)))
     assert [x for x in before if "move" in x] == ["move.all_reduce f32[3]", "move.all_reduce f32[]"]
     assert [x for x in after if "move" in x] == ["move.all_reduce f32[3], f32[]"]
+
+
+@with_the_passes_of_gpus()
+def test_dispatch():
+    def mix(w, x):
+        experts = {"w1": {"weight": w}, "w2": {"weight": w.mT}, "w3": {"weight": w}}
+        return w, mixture({"gate": {"weight": jnp.eye(2, 4)}, "experts": experts}, x, 1)[0]
+
+    tokens = batch(2, 3, 4, on=(("data", "expert"),))
+    module = module_of(mix, state(2, 4, 4, on=("expert",)), tokens, mesh="data:1,expert:2")
+    assert "move.all_gather f32[2,3,4]" in around("dispatch", module)[0]
+    assert [each.causes for each in module.collectives] == [("the tokens of a mixture",)]
+
+
+@with_the_passes_of_gpus()
+def test_overlap():
+    sides = state(4, 6, on=("model",)), batch(8, 4, on=(None, "model"))
+    module = module_of(lambda w, x: (w, x @ w), *sides, mesh="data:1,model:2")
+    assert names(around("overlap", module)[1]).count("dot_general") == 1
+    text = str(jax.make_jaxpr(module)(np.ones((4, 6), "f"), np.ones((8, 4), "f")))
+    assert text.count("dot_general") == text.count("psum") == 8
 
 
 def test_as_bits():

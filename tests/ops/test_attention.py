@@ -1,6 +1,8 @@
 """`ml.attention` against the formula with all its scores: on one device, on a mesh, and in each platform's kernel."""
 
+import math
 import re
+from collections import Counter
 from functools import partial
 from importlib import import_module
 
@@ -158,7 +160,23 @@ def test_a_window_shortens_the_ring():
         return sum(c.count for c in report.collectives if c.kind == "collective-permute")
 
     # Keys and values in both passes, and their gradients, which then go home.
-    assert (passes(None), passes(17)) == (7 * 6 + 2, 2 * 6 + 2)
+    assert (passes(60), passes(17)) == (7 * 6 + 2, 2 * 6 + 2)
+
+
+@pytest.mark.parametrize(("devices", "tokens", "packed"), [(2, 8, False), (3, 16, True), (4, 32, False)])
+def test_every_device_of_a_causal_ring_scores_as_many_pairs(monkeypatch, devices, tokens, packed):
+    pairs, forward = Counter(), plain.forward
+
+    def counting(band, scale, operands):
+        size = operands.q.shape[1] * operands.k.shape[1]
+        jax.debug.callback(lambda device: pairs.update({int(device): size}), jax.lax.axis_index("seq"))
+        return forward(band, scale, operands)
+
+    monkeypatch.setattr(plain, "forward", counting)
+    x = inputs(2, tokens, 4, 2, size=6, packed=packed)
+    assert_trees_close(on_mesh(f"data:1,seq:{devices}", ("data", "seq"), packed=packed).step(x), expected(x))
+    jax.effects_barrier()
+    assert pairs == dict.fromkeys(range(devices), math.ceil(tokens / devices) ** 2 * (devices + 1) // 2)
 
 
 @pytest.mark.newest

@@ -37,7 +37,7 @@ def attend(tmp_path, monkeypatch):
 )
 def test_a_kernel_that_fails_gives_way_to_the_plain_blocks(attend, tmp_path, fault, said):
     run, expected = attend
-    with pytest.warns(RuntimeWarning, match=f"failed its trial.*{said}.*blocks of plain JAX"):
+    with pytest.warns(RuntimeWarning, match=f"failed its trial.*{said}.*gets another"):
         np.testing.assert_allclose(run(fault), expected, atol=1e-5)
     assert not list(tmp_path.glob("meshloom/kernels/*"))
 

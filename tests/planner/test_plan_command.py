@@ -9,6 +9,7 @@ from commands import run_main
 
 import meshloom as ml
 from meshloom._cli import plan
+from meshloom._cli.named_job import named_job
 
 SCRIPT = """
 import jax, jax.numpy as jnp
@@ -72,7 +73,7 @@ def test_gpt2_is_the_124m_size(command):
     ("name", "billions"), [("llama-2-7b", 6.74), ("llama-3-8b", 8.03), ("llama-3-70b", 70.55), ("mixtral-8x7b", 46.7)]
 )
 def test_the_llamas_have_their_published_sizes(name, billions):
-    job = plan._named(name, "local", None, None, None)
+    job = named_job(name, "local")
     weights = jax.tree.leaves(jax.eval_shape(job["state"])["params"])
     assert sum(leaf.size for leaf in weights) / 1e9 == pytest.approx(billions, abs=0.01)
     assert job["batch"].shape == (64, 4097)

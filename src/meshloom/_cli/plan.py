@@ -17,13 +17,10 @@ from meshloom._base.axes import parse_axes
 from meshloom._base.host import is_host
 from meshloom._base.text import printable
 from meshloom._cli.cache import cache_compilations
+from meshloom._cli.named_job import MODELS, named_job
 from meshloom._cluster.environment import may_have_accelerator, process_count
-from meshloom._train.settings import PRECISIONS, choose
 
 _JOB_KEYS = ("step", "state", "batch", "layouts", "dims", "batch_layouts")
-_GPT2S = ("gpt2", "gpt2-medium", "gpt2-large", "gpt2-xl")
-_MODELS = (*_GPT2S, "llama-2-7b", "llama-3-8b", "llama-3-70b", "mixtral-8x7b")
-_LLAMA_CONTEXT = 4096
 _USAGE = "Give --model gpt2, or script.py:make_job, whose function returns (step, state, batch)."
 
 
@@ -35,7 +32,7 @@ def make_plan(
     job: Annotated[
         str | None, typer.Argument(help="script.py:make_job, a function that returns (step, state, batch).")
     ] = None,
-    model: Annotated[str | None, typer.Option(help=f"One of {', '.join(_MODELS)}.")] = None,
+    model: Annotated[str | None, typer.Option(help=f"One of {', '.join(MODELS)}.")] = None,
     target: Annotated[str, typer.Option(help="GPUs (h100:8, h100:4x8), TPUs (v5e:4x4, 2xv5e:4x4) or local.")] = "local",
     batch: Annotated[
         int | None, typer.Option(min=1, help="Rows a step for --model; 64, or a Llama's one a device if more.")
@@ -43,7 +40,11 @@ def make_plan(
     context: Annotated[
         int | None, typer.Option(min=1, help="Tokens a row for --model; 1024, or a Llama's 4096.")
     ] = None,
-    precision: Annotated[str | None, typer.Option(help="For --model: float32, or a Llama's bfloat16.")] = None,
+    precision: Annotated[
+        str | None, typer.Option(help="For --model: float32, a Llama's bfloat16, int8 or float8.")
+    ] = None,
+    lora: Annotated[int | None, typer.Option(min=1, help="For --model: train only adapters of this rank.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="With --lora: hold the frozen weights in int8 or nf4.")] = None,
     mesh: Annotated[str | None, typer.Option(help="Try only this mesh, such as data:8,model:2.")] = None,
     update: Annotated[str | None, typer.Option(help="Try only sharded, replicated or layerwise.")] = None,
     microbatches: Annotated[int | None, typer.Option(min=1, help="Try only this count.")] = None,
@@ -61,8 +62,12 @@ def make_plan(
     """Find the fastest way to run a job that fits, with the compiler's memory figures, without running it."""
     if (job is None) == (model is None):
         raise ValueError(_USAGE)
-    if job is not None and (batch, context, precision) != (None, None, None):
-        raise ValueError("--batch, --context and --precision are for --model. A script sets its own.")
+    if job is not None and any(x is not None for x in (batch, context, precision, lora, quantize)):
+        raise ValueError(
+            "--batch, --context, --precision, --lora and --quantize are for --model. A script sets its own."
+        )
+    if quantize and not lora:
+        raise ValueError("--quantize is for weights that are not trained, so it needs --lora.")
     if memory is not None and not 0 < memory < 2**20:
         raise ValueError(f"--memory is the GiB of one device, such as 14.5, not {memory}.")
     for option, file in (("--out", out), ("--picture", picture)):
@@ -84,7 +89,9 @@ def make_plan(
     if cpu_devices is not None or (is_local and process_count() > 1):
         ml.initialize(cpu_devices=cpu_devices)
     with redirect_stdout(sys.stderr):
-        arguments = _from_script(job) if job else _named(model or "", target, batch, context, precision)
+        arguments = (
+            _from_script(job) if job else named_job(model or "", target, batch, context, precision, lora, quantize)
+        )
         if mesh is not None and is_local:
             _check_cpu_devices(mesh)
         with _progress() as progress:
@@ -168,37 +175,3 @@ def _from_script(job: str) -> dict[str, Any]:
             "step, state and batch, and any of layouts, dims and batch_layouts."
         )
     return dict(made)
-
-
-def _named(name: str, target: str, rows: int | None, context: int | None, precision: str | None) -> dict[str, Any]:
-    """Clipping and AdamW on float32 weights, with the layers stacked."""
-    import jax
-    import optax
-
-    import meshloom as ml
-    from meshloom._planner.targets.find import find_target
-
-    name = choose("--model", name, _MODELS)
-    precision = precision and PRECISIONS[choose("--precision", precision, PRECISIONS)]
-    model: ml.models.GPT2 | ml.models.Llama
-    if name in _GPT2S:
-        model = ml.models.GPT2.named(name, stacked=True, compute_dtype=precision or "float32")
-        rows = rows or 64
-    else:
-        model = ml.models.Llama.named(name, stacked=True, compute_dtype=precision or "bfloat16")
-        rows, context = rows or max(64, len(find_target(target).devices)), context or _LLAMA_CONTEXT
-    if context is not None and context > model.context:
-        raise ValueError(f"{name} reads at most {model.context} tokens; lower --context to that.")
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(3e-4))
-
-    def state() -> dict[str, Any]:
-        params = model.init(jax.random.key(0))
-        return {"params": params, "optimizer": optimizer.init(params)}
-
-    def step(state: dict[str, Any], ids: jax.Array) -> tuple[dict[str, Any], jax.Array]:
-        loss, grads = ml.accumulate(model.loss, state["params"], ids, microbatches=1)
-        updates, slots = optimizer.update(grads, state["optimizer"], state["params"])
-        return {"params": optax.apply_updates(state["params"], updates), "optimizer": slots}, loss
-
-    ids = jax.ShapeDtypeStruct((rows, (context or model.context) + 1), "int32")
-    return {"step": step, "state": state, "batch": ids}

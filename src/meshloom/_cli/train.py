@@ -65,6 +65,7 @@ def train(
     lora_targets: Annotated[
         str | None, option("Adapters", "Such as q_proj,v_proj.", show_default="every projection")
     ] = None,
+    quantize: Annotated[str | None, option("Adapters", "Hold the frozen weights in int8 or nf4.")] = None,
     objective: options.Objective = None,
     beta: Annotated[
         float | None, _number("Objective", "How near to keep to the first model.", "0.1; 0 for grpo")
@@ -87,7 +88,10 @@ def train(
     schedule: Annotated[str | None, option("Training", f"{', '.join(SCHEDULES)}.", show_default="cosine")] = None,
     weight_decay: Annotated[float | None, _number("Training", "Not of norms and biases.", 0.01)] = None,
     clip: Annotated[float | None, _number("Training", "The gradient's largest norm, or 0 for any.", 1)] = None,
-    precision: options.Precision = None,
+    precision: Annotated[
+        str | None,
+        option("Training", "float32 or bfloat16; or int8 or float8 for large products.", show_default="by the chip"),
+    ] = None,
     update: Annotated[
         str | None,
         option("Training", f"How the state is kept: {', '.join(UPDATES)}.", show_default="sharded, or as planned"),

@@ -15,7 +15,7 @@ from meshloom._compiler.module import Module, Port
 from meshloom._compiler.place import demands, experts, partials, propagation, stages
 from meshloom._compiler.prepare import callbacks, products, recompute, slicing, tidy, two_steps, whole_matrices
 from meshloom._compiler.report import dump, labels, notes
-from meshloom._compiler.schedule import buckets, layerwise, running_sums
+from meshloom._compiler.schedule import buckets, dispatch, layerwise, overlap, running_sums
 from meshloom._compiler.schedule.pipeline import schedule
 from meshloom._compiler.step import ShardedStep
 from meshloom._compiler.verify import verify
@@ -68,6 +68,8 @@ PASSES = [
     Pass("running-sums", running_sums.add_in_place),
     Pass("write-after-reads", in_place.write_after_reads),
     Pass("buckets", buckets.join_collectives, _on_a_mesh),
+    Pass("dispatch", dispatch.dispatch_tokens, lambda module: _on_a_mesh(module) and module.backend.sends_ragged),
+    Pass("overlap", overlap.overlap_products, lambda module: _on_a_mesh(module) and module.backend.least_piece_flops),
     _workaround("as-bits", workarounds.move_as_bits),
     Pass("labels", labels.label_collectives),
 ]

@@ -10,7 +10,7 @@ from meshloom._compiler.axes import MeshAxes
 from meshloom._compiler.backends import Backend, backend_of
 from meshloom._compiler.lower.collectives import Group
 from meshloom._compiler.place.partition import Partition
-from meshloom._compiler.report.hlo import Labelled
+from meshloom._compiler.report.hlo import LABEL, Labelled
 from meshloom._compiler.strategy import Options
 from meshloom._graph.graph import Graph, Node, Value
 from meshloom._layout.formats import Format
@@ -68,6 +68,11 @@ class Module:
     def group(self) -> Callable[[tuple[str, ...]], Group]:
         """From some axes to the devices that differ only along those."""
         return partial(self.backend.group, self.axes)
+
+    def label(self, kind: str, axes: tuple[str, ...], *causes: str) -> str:
+        """The name by which a collective is found in the compiled program."""
+        self.collectives.append(Labelled(kind, axes, causes))
+        return f"{LABEL}{len(self.collectives) - 1}"
 
     @property
     def is_layerwise(self) -> bool:

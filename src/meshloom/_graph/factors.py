@@ -94,12 +94,12 @@ class Tiles:
     """From a factor to which of them this is."""
     wide: bool = False
     """Whether to hold narrow floats in float32, as partial sums are."""
-    send: Callable[[Factor, int, Any], Any] | None = None
+    send: Callable[[Factor, Sequence[int], Any], Any] | None = None
 
-    def pass_on(self, factor: Factor, distance: int, array: Any) -> Any:
-        """Give an array to the tile `distance` further round a factor that circulates, and take one from behind."""
+    def pass_on(self, factor: Factor, receivers: Sequence[int], array: Any) -> Any:
+        """Along a factor that circulates, each tile gives its array to the one that is listed for it."""
         assert self.send is not None and factor.circulates
-        return self.send(factor, distance, array)
+        return self.send(factor, receivers, array)
 
     def compute(self, *operands: Any) -> Sequence[Any]:
         """The results, at the shapes of `result_shape`, from operands that have been cut as `window` says."""

@@ -196,6 +196,17 @@ def outer_reads(node: Node) -> list[Value]:
     return [value for value in node.reads() if value not in own]
 
 
+def users_of(graph: Graph) -> dict[Value, list[Node | None]]:
+    """The graph's own nodes that read each value. None stands for its results."""
+    users: dict[Value, list[Node | None]] = defaultdict(list)
+    for node in graph.nodes:
+        for value in set(node.reads()):
+            users[value].append(node)
+    for value in graph.outputs:
+        users[value].append(None)
+    return users
+
+
 def dependents(graph: Graph, sources: Sequence[Value]) -> set[Value]:
     """`sources`, and the graph's own values that may be computed from them."""
     found = set(sources)

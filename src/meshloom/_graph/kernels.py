@@ -27,8 +27,8 @@ class Kernel(ABC):
     """That of the step where it made the kernel, which is traced only later."""
     effects: frozenset[Any] = frozenset()
     calls_host: bool = False
-    is_fused: ClassVar[bool] = False
-    """Whether its cost is that of its `flops` on any backend, and not that of the operations in `compute`."""
+    routes_rows: ClassVar[bool] = False
+    """Whether it has `wanted_rows`, and a fourth operand whose first dimension counts experts."""
 
     @abstractmethod
     def results(self, *operands: Any) -> Sequence[jax.ShapeDtypeStruct]:
@@ -51,6 +51,10 @@ class Kernel(ABC):
     def share(self, tiles: Tiles) -> float:
         """Of those `flops`, the part that the busiest device has."""
         return math.prod(tiles.length(factor) / factor.size for factor in tiles.parts)
+
+    def wanted_rows(self, operands: Sequence[Any], tile: Any) -> Any:
+        """The tokens of its first operand that a tile of the experts reads. For the others its first result is zero."""
+        raise NotImplementedError
 
     def circulating(self, node: Node) -> Sequence[Value]:
         """The values that go round a factor that circulates."""

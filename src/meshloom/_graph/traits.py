@@ -34,6 +34,9 @@ class Traits:
     edge: bool = False
     """It is where a value enters or leaves a user's `shard_map`."""
 
+    widens: bool = False
+    """Its result is a larger form of its operands together, as of a weight's codes and scales."""
+
     # The ways in which an operation only moves data.
     identity: bool = False
     reshapes: bool = False
@@ -93,7 +96,7 @@ class Traits:
     @cached_property
     def is_view(self) -> bool:
         """Any tile of its result can be made from tiles of its operands, in one pass."""
-        return self.elementwise or self.reshapes or self.repeats or self.reorders
+        return self.elementwise or self.reshapes or self.repeats or self.reorders or self.widens
 
     @cached_property
     def scatters(self) -> bool:

@@ -200,6 +200,7 @@ class Report:
                 "Nothing is compiled yet. Run a step, or call explain(batch), for collectives and peak memory."
             )
         else:
+            overlaps = not backend_of(self._platform).is_host
             rows = [
                 (
                     c.kind,
@@ -209,13 +210,26 @@ class Report:
                     "+".join(c.axes) or str(c.devices),
                     str(c.count),
                     "yes" if c.in_loop else "",
+                    *["hidden" if c.hidden else "exposed"] * overlaps,
                     c.cause,
                 )
                 for c in self.collectives
             ]
-            header = ("collective", "dtype", "size", "sent", "axes", "a step", "in a loop", "cause")
+            header = (
+                "collective",
+                "dtype",
+                "size",
+                "sent",
+                "axes",
+                "a step",
+                "in a loop",
+                *["schedule"] * overlaps,
+                "cause",
+            )
             parts.append([header, *rows] if rows else "No collectives.")
-            parts += [f"Sent: {size_text(self.sent_bytes)} a device, each step"] * bool(rows)
+            hidden = sum(c.sent_bytes * c.count for c in self.collectives if c.hidden)
+            share = f", {hidden / max(self.sent_bytes, 1):.0%} of it beside a product"
+            parts += [f"Sent: {size_text(self.sent_bytes)} a device, each step{share * overlaps}"] * bool(rows)
         if (peak := self.peak_bytes) is not None:
             parts.append(f"Peak memory: {size_text(peak)} a device")
         return [*parts, *self.notes]

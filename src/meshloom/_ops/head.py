@@ -9,10 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from meshloom._ops.low_precision import FULL
+
 _MOST_CHUNKS = 16
 _FEWEST_TOKENS = 8
 
 
+@jax.named_scope(FULL)
 def scores(x: jax.Array, head: jax.Array) -> jax.Array:
     """Float32 logits."""
     return jnp.einsum("...d,vd->...v", x, head.astype(x.dtype), preferred_element_type=jnp.float32)
@@ -88,6 +91,7 @@ def _total_and_tangent(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array
 
 
 @partial(jax.jit, static_argnames=("summed", "for_x", "for_head"))
+@jax.named_scope(FULL)
 def _sweep(
     x: jax.Array,
     head: jax.Array,

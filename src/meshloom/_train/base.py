@@ -16,7 +16,7 @@ from meshloom._layout.mesh import Mesh
 from meshloom._train.data.template import ChatTemplate
 from meshloom._train.data.tokenizer import ByteTokenizer, ModelTokenizer, Tokenizer, has_tokenizer
 from meshloom._train.optimizers import ELEMENTWISE
-from meshloom._train.settings import DEFAULT_SIZES, Settings
+from meshloom._train.settings import DEFAULT_SIZES, PRECISIONS, Settings
 from meshloom.models import GPT2
 from meshloom.models._registry import family_of, model_from
 from meshloom.models._sources import TOKENIZER_SUBFOLDER, Published, Source, Trained, open_source
@@ -123,14 +123,14 @@ class Base:
     def end_tokens(self) -> list[int]:
         return end_tokens(self.tokenizer, getattr(self.model, "end_tokens", ()), self.vocabulary)
 
-    def prepared(self, mesh: Mesh) -> Any:
+    def prepared(self, mesh: Mesh, dtype: str | None) -> Any:
         """The model with the run's options. A run that resumes holds its layers as its checkpoint does."""
         settings, model, stages = self.settings, self.model, mesh.shape.get("stage", 1)
         if (family := family_of(model)) is None:
             unused: dict[str, Any] = {
                 "--lora": settings.lora,
                 "--dropout": settings.dropout,
-                "--precision": settings.precision,
+                "--precision": settings.precision if settings.precision in PRECISIONS else None,
             }
             unused |= {"--add-tokens": settings.add_tokens, "the mesh axis 'stage'": stages > 1 or None}
             if option := next((name for name, value in unused.items() if value is not None), None):
@@ -163,7 +163,7 @@ class Base:
         if settings.dropout and not rates:
             raise ValueError(f"{self.name} has no dropout; drop --dropout, or use --lora-dropout")
         options = {} if settings.dropout is None else dict.fromkeys(rates, settings.dropout)
-        return replace(model, stacked=stacked, compute_dtype=settings.precision, **options)
+        return replace(model, stacked=stacked, compute_dtype=dtype, **options)
 
     def weights(self, model: Any) -> Any:
         """For the `prepared` model. Those on disk stay there until a loop reads its tiles. None for a new model."""

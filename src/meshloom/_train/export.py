@@ -39,6 +39,10 @@ def export_of(opened: Opened, to: str, prefix: str | None, dtype: str | None) ->
         generation.pop("_from_model_config", None)
         files[_GENERATION], config = as_json(generation | {"eos_token_id": listed}), config | {"eos_token_id": listed}
     if to == "peft":
+        is_quantized = any(name.endswith("/weight/codes") for name in opened.tensors)
+        notes += (
+            "the adapter was trained beside quantized weights; --to huggingface merges it with those",
+        ) * is_quantized
         return _adapter(run, files, dtype)._replace(notes=notes)
     files |= code_files(run.code_folder() if run.record.get("has_code") else None)
     return for_transformers(config, run.tensors(), files, dtype or run.dtype)._replace(notes=notes)

@@ -27,7 +27,7 @@ _HEADING = "# Written by meshloom train at each start. Give it, or a copy, to --
 
 _FIXED = (
     *("model", "revision", "tokenizer", "chat_template", "add_tokens", "width", "layers", "heads"),
-    *("lora", "lora_alpha", "lora_targets", "objective", "optimizer", "seed"),
+    *("lora", "lora_alpha", "lora_targets", "quantize", "objective", "optimizer", "seed"),
 )
 """A change to one of these would make it another run."""
 _OF_ONE_START = ("mesh", "check", "profile", "out", "trust_remote_code")

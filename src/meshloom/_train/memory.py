@@ -40,6 +40,11 @@ def check_host(weights: int, trained: int, frozen: int, *, is_new: bool) -> None
         )
 
 
+def device_bytes(mesh: Mesh) -> int:
+    devices = [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
+    return (devices[0].memory_stats() or {}).get("bytes_limit") or memory_bytes() // (len(devices) * processes_here())
+
+
 @dataclass(frozen=True)
 class Room:
     """What a device has for one kind of array. Every process gets the same answers."""
@@ -51,12 +56,8 @@ class Room:
 
     @classmethod
     def of(cls, model: Any, mesh: Mesh) -> "Room":
-        devices = [device for device in mesh.devices.flat if device.process_index == jax.process_index()]
-        shared = memory_bytes() // (len(devices) * processes_here())
-        most = _SHARE * min(
-            exchange("a device's memory", (devices[0].memory_stats() or {}).get("bytes_limit") or shared)
-        )
-        return cls(model, mesh, most, min(most, _AMPLE_ON_CPU) if backend_of(devices[0]).is_host else most)
+        most = _SHARE * min(exchange("a device's memory", device_bytes(mesh)))
+        return cls(model, mesh, most, min(most, _AMPLE_ON_CPU) if backend_of(mesh.devices.flat[0]).is_host else most)
 
     @property
     def replicas(self) -> int:
@@ -92,6 +93,12 @@ class Room:
     def holds_gathered(self, frozen: int) -> bool:
         """Whether so many bytes of frozen weights are better not gathered again at each step."""
         return frozen <= self.most * math.prod(self.mesh.shape.get(axis, 1) for axis in ("model", "expert", "stage"))
+
+    def needs_layerwise(self, trained: int, frozen: int) -> bool:
+        """Whether an accelerator lacks the room to gather all the weights at once, beside their gradients."""
+        shape, itemsize = self.mesh.shape, jnp.dtype(getattr(self.model, "compute_dtype", "float32")).itemsize
+        can = not backend_of(self.mesh.devices.flat[0]).is_host and self.replicas * shape.get("seq", 1) > 1
+        return can and shape.get("stage", 1) == 1 and not self.holds_gathered(frozen + (itemsize + 4) * trained)
 
     def _bytes(self, rows: int, tokens: int, *, remat: bool) -> int:
         """Of the activations on one device."""

@@ -159,8 +159,8 @@ class Session:
         say(
             f"Training {trainer.outline.trained_weights:,} weights{frozen} on {trainer.feed.description}, "
             f"on the {self.mesh.devices.flat[0].platform.upper()} mesh {self.mesh}"
-            + " in bfloat16"
-            * (settings.precision == "bfloat16")
+            + f" in {settings.precision}"
+            * (settings.precision not in (None, "float32"))
         )
         if self.step >= self.steps:
             length = "--steps" if settings.steps else "--epochs"
@@ -346,6 +346,7 @@ class Session:
             "fingerprint": self.fingerprint,
             "at_random": trainer.at_random,
             "narrow": trainer.outline.is_narrow,
+            "activations": trainer.activations,
             "loss": self.loss,
             "began": self.earlier.began.isoformat(),
             "plan": trainer.plan,

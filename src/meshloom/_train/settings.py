@@ -24,6 +24,9 @@ LEARNING_RATES = {
     "sgd": 0.2,
 }
 PRECISIONS = {"float32": "float32", "fp32": "float32", "bfloat16": "bfloat16", "bf16": "bfloat16"}
+NARROW = {"int8": "int8", "float8": "float8", "fp8": "float8"}
+"""For the large products alone."""
+QUANTIZATIONS = ("int8", "nf4")
 SCHEDULES = ("cosine", "linear", "constant")
 UPDATES = ("sharded", "replicated", "layerwise")
 DEFAULT_SIZES = {"width": 128, "layers": 2, "heads": 4}
@@ -67,6 +70,7 @@ class Settings:
     lora_alpha: float | None = None
     lora_dropout: float | None = None
     lora_targets: list[str] | None = None
+    quantize: str | None = None
     objective: Any = None
     beta: float | None = None
     reward: list[Any] | None = None
@@ -131,6 +135,7 @@ class Settings:
                 if x in given
             ),
             *((not self.lora, f"{flag(x)} needs --lora") for x in given if x.startswith("lora_")),
+            (self.quantize and not self.lora, "--quantize is for weights that are not trained, so it needs --lora"),
             *((is_new and not self.out, f"{flag(x)} needs --out, to write into") for x in _OF_A_FOLDER if given.get(x)),
         ]
         if self.optimizer is not None and not isinstance(self.optimizer, str):
@@ -342,7 +347,8 @@ _READERS: dict[str, _Reader] = {
     "reward": lambda option, x: [_in_a_file(option, each) for each in (x if isinstance(x, list | tuple) else [x])],
     "optimizer": _optimizer,
     "schedule": lambda option, x: choose(option, x, SCHEDULES),
-    "precision": lambda option, x: PRECISIONS[choose(option, x, PRECISIONS)],
+    "precision": lambda option, x: (PRECISIONS | NARROW)[choose(option, x, PRECISIONS | NARROW)],
+    "quantize": lambda option, x: choose(option, x, QUANTIZATIONS),
     "update": lambda option, x: choose(option, x, UPDATES),
     "mesh": lambda option, x: x if hasattr(x, "jax_mesh") else _text(option, x),
     "out": _out,

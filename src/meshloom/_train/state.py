@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from meshloom._base.paths import flatten_with_paths
 from meshloom._train.base import Base
 from meshloom._train.step import State, Step
-from meshloom.models import LoRA
+from meshloom.models import LoRA, quantize
 from meshloom.models._registry import family_of
 
 
@@ -24,7 +24,7 @@ class Outline:
     lora: LoRA | None
     has_reference: bool
     is_narrow: bool = False
-    """Whether frozen weights are held in bfloat16."""
+    """Whether frozen weights came in 16 bits, and are held so."""
 
     @cached_property
     def shapes(self) -> Any:
@@ -41,7 +41,9 @@ class Outline:
 
     @property
     def frozen_bytes(self) -> int:
-        return (bool(self.lora) or self.has_reference) * self.weights * (2 if self.is_narrow else 4)
+        if not (self.lora or self.has_reference):
+            return 0
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(jax.eval_shape(self._frozen, self.shapes)))
 
     def maker(self, step: Step, *, is_resumed: bool) -> Callable[[], State]:
         """A function, so that what it computes is made in shards. A run that resumes reads no weights."""
@@ -50,12 +52,18 @@ class Outline:
         def state() -> State:
             params = _zeros(self.shapes) if is_resumed else given
             params = self.model.init(jax.random.key(step.seed)) if params is None else params
-            frozen = jax.tree.map(lambda x: x.astype(jnp.bfloat16), params) if self.is_narrow else params
-            made = {"params": frozen, "adapters": self._adapters(params)} if self.lora else {"params": params}
-            made |= {"reference": frozen} if self.has_reference and not self.lora else {}
+            made = {"params": params}
+            if self.lora:
+                made["adapters"] = _zeros(self._adapters(params)) if is_resumed else self._adapters(params)
+            if self.lora or self.has_reference:
+                made["params" if self.lora else "reference"] = self._frozen(params)
             return made | {"optimizer": step.optimizer(0.0).init(_zeros(made[step.trained]))}
 
         return state
+
+    def _frozen(self, params: Any) -> Any:
+        params = jax.tree.map(lambda x: x.astype(jnp.dtype(self.base.dtype)), params) if self.is_narrow else params
+        return quantize(params, kind) if (kind := self.base.settings.quantize) else params
 
     def _adapters(self, params: Any) -> Any:
         """With the tables, if they have new tokens to learn."""

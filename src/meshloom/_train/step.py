@@ -12,6 +12,7 @@ import optax
 from jax import lax
 
 from meshloom._ops.head import balance_loss
+from meshloom._ops.low_precision import low_precision
 from meshloom._ops.microbatches.accumulate import accumulate
 from meshloom._train.data.rows import Arrays, Row, Shape, arrays_of
 from meshloom._train.network import Network
@@ -37,6 +38,8 @@ class Step:
     has_parts: bool
     microbatches: int
     seed: int
+    products: str | None = None
+    """The type of the large ones, if it has 8 bits."""
 
     @property
     def trained(self) -> str:
@@ -92,7 +95,8 @@ class Step:
         def gradients_of(rows: Arrays, part: Any) -> Any:
             return accumulate(loss_of, state[name], rows | noise(part), microbatches=self.microbatches, has_aux=True)
 
-        (loss, sums), grads = self._over_parts(gradients_of, batch)
+        narrowed = low_precision(gradients_of, self.products) if self.products else gradients_of
+        (loss, sums), grads = self._over_parts(narrowed, batch)
         updates, slots = self.optimizer(batch["rate"]).update(grads, state["optimizer"], state[name])
         metrics = {"loss": loss, "gradient_norm": optax.tree.norm(grads)}
         metrics |= {key: total / batch["count"] for key, total in sums.items()}

@@ -13,14 +13,16 @@ from meshloom._train.memory import best_precision
 from meshloom._train.network import Network
 from meshloom._train.objectives.interface import Objective
 from meshloom._train.sampling import Sampler
-from meshloom._train.settings import Settings
+from meshloom._train.settings import NARROW, Settings
 
 
 def speaker(settings: Settings, mesh: Mesh) -> tuple[Sampler, Encoder]:
+    if settings.precision in NARROW:
+        raise ValueError(f"--precision {settings.precision} is for training; use float32 or bfloat16")
     base = Base(settings)
     precision = settings.precision or best_precision(base.dtype)
     base.settings = settings.with_defaults(precision=precision, optimizer="sgd")
-    network = Network(base.prepared(mesh))
+    network = Network(base.prepared(mesh, precision))
     encoder = Encoder(base.tokenizer, Objective(), vocabulary=base.vocabulary, today=date.today())
     params = jax.tree.map(lambda weight: weight.astype(jnp.dtype(precision)), base.weights(network.model))
     loop = Loop(lambda state, _: (state, None), params, mesh=mesh, layouts=network.layouts(mesh), update="replicated")

@@ -29,7 +29,7 @@ from meshloom._train.objectives.registry import objective_of
 from meshloom._train.optimizers import make_optimizer, with_optimizer_defaults
 from meshloom._train.reading import data_of, make_feed
 from meshloom._train.sampling import Sampler
-from meshloom._train.settings import DEFAULT_SIZES, Settings
+from meshloom._train.settings import DEFAULT_SIZES, NARROW, Settings
 from meshloom._train.state import Outline
 from meshloom._train.step import State, Step
 from meshloom.models import LoRA
@@ -59,8 +59,10 @@ class Trainer:
         self.network, self._evaluate = step.network, step.evaluate
         # Room for the most that a step may need, so that one program serves all.
         self._parts = -(-self.feed.batch * max(self.objective.samples, 1) // step.rows) if step.has_parts else 1
-        may_be_narrow = not earlier.notes and outline.frozen_bytes and self.settings.precision == "bfloat16"
-        is_narrow = self.base.is_stored_as("bfloat16") if may_be_narrow else earlier.notes.get("narrow", False)
+        may_be_narrow = not earlier.notes and outline.frozen_bytes and outline.is_narrow
+        is_narrow = (
+            self.base.is_stored_as(str(self.base.dtype)) if may_be_narrow else earlier.notes.get("narrow", False)
+        )
         self.outline = replace(outline, is_narrow=is_narrow)
 
         self.plan: dict[str, Any] | None = None
@@ -83,18 +85,18 @@ class Trainer:
     def _open_model(self, mesh: Mesh) -> Outline:
         self.base = base = Base(settings := self.settings, self._earlier.record)
         is_known = Network(base.model).family is not None
-        if is_known and settings.precision is None:
+        dtype = settings.precision
+        if is_known and (dtype is None or dtype in NARROW):
             own = None if isinstance(settings.model, str) else jnp.dtype(base.model.compute_dtype).name
-            settings = replace(settings, precision=own or memory.best_precision(base.dtype))
+            dtype = own or self._earlier.notes.get("activations") or memory.best_precision(base.dtype)
+            settings = settings.with_defaults(precision=dtype)
         base.settings = self.settings = replace(settings, revision=base.source.revision) if base.source else settings
-        model, lora = base.prepared(mesh), None
+        self.activations, model, lora = dtype if is_known else None, base.prepared(mesh, dtype), None
         if (settings.context or 0) > Network(model).context:
             raise ValueError(f"{base.name} reads at most {model.context} tokens; lower --context to that")
         if settings.lora:
             lora = LoRA(settings.lora, settings.lora_alpha, settings.lora_dropout or 0, settings.lora_targets)
-        outline = Outline(
-            base, model, lora, self.objective.uses_reference, base.dtype == settings.precision == "bfloat16"
-        )
+        outline = Outline(base, model, lora, self.objective.uses_reference, base.dtype in ("bfloat16", "float16"))
         if backend_of(mesh.devices.flat[0]).is_host and not is_auto(settings.mesh):
             memory.check_host(outline.weights, outline.trained_weights, outline.frozen_bytes, is_new=not settings.model)
         return replace(outline, model=replace(model, vocabulary=base.vocabulary)) if is_known else outline
@@ -133,10 +135,12 @@ class Trainer:
         is_crowded |= not is_planned and room.needs_recomputation(rows // microbatches, tokens)
         if not is_planned:
             room.check_host(rows // microbatches, tokens)
-        if Network(model).family and (is_crowded or settings.update == "layerwise"):
+        if Network(model).family and (is_crowded or self._update(outline, room) == "layerwise"):
             model = replace(model, remat=model.remat or True)
         if outline.lora and getattr(model, "experts", None):
             self.notes.append("The adapters are on attention; the experts and their router stay as they are")
+        if settings.precision in NARROW and getattr(model, "experts", None):
+            self.notes.append(f"The products of attention are in {settings.precision}; the experts' stay as they are")
         if stages > 1 and microbatches == 1:
             self.notes.append(f"With one microbatch the stages take turns; try --microbatches {4 * stages}")
         if rows // microbatches < room.replicas and not is_planned:
@@ -151,10 +155,17 @@ class Trainer:
             has_parts=feed.rows is not None,
             microbatches=microbatches,
             seed=settings.seed or 0,
+            products=NARROW.get(settings.precision or ""),
         )
 
+    def _update(self, outline: Outline, room: memory.Room) -> str:
+        is_large = not is_auto(self.settings.mesh) and room.needs_layerwise(
+            outline.trained_weights, outline.frozen_bytes
+        )
+        return self.settings.update or ("layerwise" if is_large else "sharded")
+
     def _loop_on(self, mesh: Mesh, state: Callable[[], State], room: memory.Room) -> Loop:
-        update, by_token = self.settings.update or "sharded", None
+        update, by_token = self._update(self.outline, room), None
         if "seq" in mesh.shape:
             names = self.step.batch([], step=1, rate=0)["rows"].keys() - {"is_example"}
             by_token = {f"rows/{name}": ("data", *[None] * self.step.has_parts, "seq") for name in sorted(names)}

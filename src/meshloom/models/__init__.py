@@ -5,6 +5,7 @@ from meshloom.models._gpt2 import GPT2
 from meshloom.models._llama.model import Llama
 from meshloom.models._load import load
 from meshloom.models._lora import LoRA
+from meshloom.models._quantize import quantize
 from meshloom.models._save import save
 
-__all__ = ["BERT", "GPT2", "Llama", "LoRA", "load", "save"]
+__all__ = ["BERT", "GPT2", "Llama", "LoRA", "load", "quantize", "save"]

@@ -17,6 +17,7 @@ from meshloom.models import _generation, _layers, _settings
 from meshloom.models._family import Family, scoring, staged
 from meshloom.models._files import checked_tensor, lazy_weight
 from meshloom.models._layers import Params, Patterns, Rows
+from meshloom.models._quantized import with_weight
 from meshloom.models._tokens import Tokens, as_rows, shifted, starts_of
 
 # Width, layers and heads.
@@ -463,7 +464,7 @@ def _block(model: GPT2, mix: Mix, x: jax.Array, inputs: tuple[Params, jax.Array 
 
 
 def _dense(params: Params, x: jax.Array) -> jax.Array:
-    y = x @ params["weight"]
+    y = with_weight(jnp.matmul, x, params["weight"])
     return _layers.add_bias(y + _layers.low_rank(params, x) if _layers.has_adapter(params) else y, params["bias"])
 
 

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from meshloom.models._quantized import Quantized
+
 Params = dict[str, Any]
 """A model's weights: nested dicts and lists of arrays."""
 Rows = ArrayLike | Sequence[int] | Sequence[Sequence[int]]
@@ -76,10 +78,10 @@ def through_layers(
 
 
 def cast(params: Params, dtype: DTypeLike) -> Params:
-    def is_dropout(node: object) -> bool:
-        return isinstance(node, Dropout)
+    def stays(node: object) -> bool:
+        return isinstance(node, Dropout | Quantized)
 
-    return jax.tree.map(lambda x: x if is_dropout(x) else jnp.asarray(x, dtype), params, is_leaf=is_dropout)
+    return jax.tree.map(lambda x: x if stays(x) else jnp.asarray(x, dtype), params, is_leaf=stays)
 
 
 def normal(key: jax.Array, shape: tuple[int, ...], scale: float) -> jax.Array:

@@ -8,26 +8,29 @@ import numpy as np
 
 from meshloom._checkpoint.importers.tensors import Tensor
 from meshloom.models._family import Family
+from meshloom.models._quantized import as_floats
 
 _DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
 
 
 def published(family: Family, model: Any, leaves: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Stacks of layers and of experts come apart."""
+    """Stacks of layers and of experts come apart, and quantized weights are widened."""
 
     # The parts of a stack are read one after another, so each stack is read once.
-    @lru_cache(maxsize=1)
+    @lru_cache(maxsize=2)
     def whole(path: str) -> np.ndarray:
         return leaves[path].load()
 
     def part(path: str, index: tuple[int, ...]) -> np.ndarray:
         return whole(path)[index]
 
-    return {
-        name: Tensor(leaf.shape[len(index) :], leaf.dtype, partial(part, path, index))
-        for path, leaf in leaves.items()
-        for name, index in family.tensor_names(model, path).items()
-    }
+    return as_floats(
+        {
+            name: Tensor(leaf.shape[len(index) :], leaf.dtype, partial(part, path, index))
+            for path, leaf in leaves.items()
+            for name, index in family.tensor_names(model, path).items()
+        }
+    )
 
 
 def merged(family: Family, tensors: Mapping[str, Tensor], scale: float = 1.0) -> dict[str, Tensor]:

@@ -15,6 +15,7 @@ from meshloom.models._bert import BERT
 from meshloom.models._files import as_json, code_files, tokenizer_files
 from meshloom.models._layers import Params
 from meshloom.models._merging import merged, published
+from meshloom.models._quantized import is_quantized
 from meshloom.models._registry import FAMILIES
 from meshloom.models._sources import open_source
 
@@ -57,8 +58,9 @@ def save(
         raise TypeError(f"save takes a model of meshloom.models, not a {type(model).__name__}; use meshloom.save")
     given = _leaves(params)
     wanted = _leaves(family.shapes(model) if family else jax.eval_shape(lambda: model.init(jax.random.key(0))))
-    for path in (*wanted, *given):
-        shapes = [tree[path].shape if path in tree else "nothing" for tree in (given, wanted)]
+    held = dict(zip(*flatten_with_paths(params, is_quantized)[:2], strict=True))
+    for path in (*wanted, *held):
+        shapes = [tree[path].shape if path in tree else "nothing" for tree in (held, wanted)]
         if shapes[0] != shapes[1] and not path.endswith(("/lora_A/weight", "/lora_B/weight")):
             raise ValueError(f"params has {shapes[0]} at {path}, where the model has {shapes[1]}")
     if family is None:

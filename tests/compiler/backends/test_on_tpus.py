@@ -52,7 +52,8 @@ def test_the_experts_kernel_in_interpret_mode():
 
     operands = draw(0, 256, 128).astype(jnp.bfloat16), draw(1, 3, 256, 128, scale=0.1).astype(jnp.bfloat16)
     found = jax.jit(partial(with_gradients, partial(experts._by_kernel, interpret=True)))(*operands)
-    expected = jax.jit(partial(with_gradients, experts._by_ragged_dot))(*operands)
+    by_group = lambda rows, weights, sizes: jax.lax.ragged_dot(rows, weights.mT, sizes)  # noqa: E731
+    expected = jax.jit(partial(with_gradients, by_group))(*operands)
     assert_trees_close(found, expected, rtol=0.02, atol=0.1)
 
 

@@ -29,6 +29,8 @@ from meshloom._cluster.recovery.shelf import Shelf
 _PASSED_ON = (*STOPPING, signal.SIGUSR1, signal.SIGUSR2)
 # How long a launcher that is done stays, for the others to hear of it.
 _FAREWELL_SECONDS = 1.0
+# How long a restart takes to do its lost steps again.
+_CATCHING_UP_SECONDS = 5.0
 
 
 def launch(settings: Launch) -> int:
@@ -143,8 +145,9 @@ class _Launcher:
                 (reports / journal.PAUSE).unlink(missing_ok=True)
             # Any sooner, their imports would slow this start down.
             may_restart = start["restarts"] < self._settings.max_restarts or self._settings.min_processes
-            if may_restart and journal.has_stepped(reports):
-                self._spares.prepare(reports / journal.IMPORTS, ranks)
+            listing, delay = reports / journal.IMPORTS, _CATCHING_UP_SECONDS * bool(start["restarts"])
+            if may_restart and journal.has_stepped(reports) and time.time() - listing.stat().st_mtime >= delay:
+                self._spares.prepare(listing, ranks)
         return self._hosts.refusal or order.get("stop", {}).get(start["name"])
 
     def _ranks_in(self, start: Start, reports: Path) -> tuple[dict[int, int], dict[str, str]]:

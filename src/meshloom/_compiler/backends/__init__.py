@@ -35,6 +35,11 @@ class Backend:
     reduces_before_widening: bool = False
     """Whether a bfloat16 gradient is best reduced at its own width."""
 
+    sends_ragged: bool = False
+    """Whether it has an all-to-all whose sizes are known only when it runs."""
+    least_piece_flops: float | None = None
+    """Where a collective can run beside a product: the arithmetic below which a piece of one leaves the chip idle."""
+
     attention: str | None = None
     """The family of its fused kernels."""
     nests_segments: bool = True

@@ -51,6 +51,7 @@ BACKEND = Backend(
     is_exclusive=True,
     group=_Group,
     reduces_before_widening=True,
+    sends_ragged=True,
     attention="splash",
     nests_segments=False,
     skips_groups=True,

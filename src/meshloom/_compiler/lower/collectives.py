@@ -61,10 +61,19 @@ class Group:
             return [from_bits(_ONE_ARRAY[move.kind](self, move, to_bits(jnp.asarray(arrays[0]))), dtype)]
         return [from_wire(result, dtype) for result in results]
 
+    def pass_to(self, receivers: Sequence[int], array: Any) -> Any:
+        """Each device gives its array to the one that is listed for it."""
+        return from_wire(self.permute(self.to_wire(array), list(enumerate(receivers))), array.dtype)
+
     def pass_round(self, distance: int, array: Any) -> Any:
-        """The array of the device `distance` before this one, with the devices closed into a ring."""
-        pairs = [(i, (i + distance) % self.parts) for i in range(self.parts)]
-        return from_wire(self.permute(self.to_wire(array), pairs), array.dtype)
+        return self.pass_to([(i + distance) % self.parts for i in range(self.parts)], array)
+
+    def ragged(self, rows: Any, sent: Any, received: Any) -> Any:
+        """An all-to-all of `[devices, room, width]` in which only the first rows of each part travel."""
+        flat, starts = lax.collapse(rows, 0, 2), rows.shape[1] * lax.iota(np.int32, self.parts)
+        there = jnp.broadcast_to(starts[self.index()], starts.shape)
+        arrived = lax.ragged_all_to_all(flat, jnp.zeros_like(flat), starts, sent, there, received, axis_name=self.axes)
+        return arrived.reshape(rows.shape)
 
     def to_wire(self, array: Any) -> Any:
         """XLA corrupts memory on types narrower than a byte."""

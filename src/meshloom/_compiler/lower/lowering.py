@@ -136,7 +136,8 @@ class _Lowering:
 
     def follow_leaves(self, node: Node) -> None:
         arrays = [value for value in node.inputs if value.shape and not self.found.is_free(value)]
-        if len(arrays) == 1 and arrays[0] in self.leaves and (node in self.found.views or narrows(node)):
+        is_of_one = len(arrays) == 1 or (node.traits.widens and arrays)
+        if is_of_one and arrays[0] in self.leaves and (node in self.found.views or narrows(node)):
             self.leaves.setdefault(node.outputs[0], self.leaves[arrays[0]])
         if any(map(self.found.is_active, node.outputs)):
             self.weights.update(self.leaves[value] for value in arrays if value in self.leaves)

@@ -32,8 +32,8 @@ class OnTiles:
         def index(factor: Factor) -> Any:
             return lax.axis_index(named(choice[factor]))
 
-        def send(factor: Factor, distance: int, array: Any) -> Any:
-            return group(named(choice[factor])).pass_round(distance, array)
+        def send(factor: Factor, receivers: Sequence[int], array: Any) -> Any:
+            return group(named(choice[factor])).pass_to(receivers, array)
 
         choice, group = self.split.choice, self.group
         return Tiles(self.node, self.split.factors, self.split.parts, index, self.wide, send)

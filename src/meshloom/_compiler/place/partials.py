@@ -185,6 +185,11 @@ class _Search:
                 continue
             uses = list(self.uses[value])
             onward = [self.merges_in(node) or all(merges.get(v, False) for v in node.outputs) for node in uses]
+            # One that is reduced whole where it is gains nothing from leaving a body as parts.
+            is_reduced = any(not on and x.outputs[0].size >= value.size for x, on in zip(uses, onward, strict=True))
+            if value in self.exits and is_reduced:
+                found.add(value)
+                continue
             if value in self.exits:
                 result = self.exits[value]
                 merges[value] = result is None or merges.get(result, False)

@@ -131,7 +131,9 @@ class _Propagation:
         is_free = (traits.is_view or traits.cheap) and whole_keys and all(x.dtype is not None for x in node.outputs)
         is_drawn = is_free and (traits.draws or any(found.of(value).is_drawn for value in node.inputs))
         results, is_view = [facts._replace(is_free=is_free, is_drawn=is_drawn) for facts in results], False
-        if len(arrays) == 1 and len(node.outputs) == 1:
+        if traits.widens:
+            results, is_view = [results[0]._replace(view_of=sum(map(found.bytes_of, node.inputs)))], True
+        elif len(arrays) == 1 and len(node.outputs) == 1:
             (source,), (result,) = arrays, node.outputs
             if found.is_active(source):
                 is_view = traits.repeats

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +15,18 @@ from meshloom._base.text import some_text
 LABEL = "meshloom_collective_"
 """With a number, the name of a planned collective in the compiled program."""
 
-_KINDS = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute|collective-broadcast"
+_KINDS = "all-reduce|all-gather|reduce-scatter|ragged-all-to-all|all-to-all|collective-permute|collective-broadcast"
 _COLLECTIVE = re.compile(rf"= (?P<result>.*?) (?P<kind>{_KINDS})(?P<start>-start)?\(")
 _HEADER = re.compile(r"(ENTRY )?%?([\w.\-]+) \(.*\{$")
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 _CALLED = re.compile(r"\b(body|calls|to_apply|\w+_computations?)=(\{[^}]*\}|%?[\w.\-]+)")
 _TRIPS = re.compile(r'known_trip_count"?:\{"?n"?:"?(\d+)')
 _LABEL = re.compile(rf"{LABEL}(\d+)")
+_PRODUCT = re.compile(
+    r' (dot|convolution)\(|custom_call_target="[^"]*(cublas|cudnn|gemm|triton|mosaic|tpu_custom_call)'
+)
+_NAME = re.compile(r"\s*(?:ROOT )?%?([\w.\-]+) = ")
+_END = re.compile(r"-done\(.*?%?([\w.\-]+)\)")
 _CHAIN = re.compile(r'\bchain_id="(\d+)"')
 
 
@@ -30,6 +36,8 @@ class Instruction(NamedTuple):
     runs: int
     loops: tuple[str, ...]
     """The bodies that it is in."""
+    is_hidden: bool = False
+    """Whether it is, or is inside, an asynchronous operation with a product between its start and its end."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,8 @@ class Collective:
     """The mesh axes along which the devices of a group lie."""
     cause: str = ""
     """The leaves that it moves or is the gradient of, or the lines of the step that need it."""
+    hidden: bool = False
+    """Whether the compiled schedule runs a product while it travels. It may still take longer than that does."""
 
     @property
     def sent_bytes(self) -> int:
@@ -77,15 +87,34 @@ def instructions(text: str) -> Iterator[Instruction]:
             # The attributes of a Pallas kernel have line ends in them.
             lines[-1] += line
 
-    def visit(name: str, runs: int, loops: tuple[str, ...]) -> Iterator[Instruction]:
+    @cache
+    def multiplies(line: str) -> bool:
+        called = (name for _, names in _CALLED.findall(line) for name in re.findall(r"[\w.\-]+", names))
+        return bool(_PRODUCT.search(line)) or any(multiplies(x) for name in called for x in computations.get(name, ()))
+
+    @cache
+    def hidden_in(name: str) -> set[str]:
+        """A compiled program is in the order of its schedule."""
+        under_way: dict[str, str] = {}
+        hidden: set[str] = set()
         for line in computations.get(name, ()):
-            yield Instruction(line, name, runs, loops)
+            if "-start(" in line and (start := _NAME.match(line)):
+                under_way[start[1]] = line
+            elif end := _END.search(line):
+                under_way.pop(end[1], None)
+            elif under_way and multiplies(line):
+                hidden.update(under_way.values())
+        return {line for line in hidden if '"is_sync":true' not in line}
+
+    def visit(name: str, runs: int, loops: tuple[str, ...], is_inside: bool = False) -> Iterator[Instruction]:
+        for line in computations.get(name, ()):
+            yield Instruction(line, name, runs, loops, is_hidden := is_inside or line in hidden_in(name))
             for role, names in _CALLED.findall(line):
                 for called in re.findall(r"[\w.\-]+", names):
                     if role == "body":
                         yield from visit(called, runs * _trips(line, computations), (*loops, called))
                     else:
-                        yield from visit(called, runs, loops)
+                        yield from visit(called, runs, loops, is_hidden)
 
     return visit(entry, 1, ())
 
@@ -97,7 +126,7 @@ def find_collectives(
     found: Counter[Collective] = Counter()
     causes: dict[Collective, dict[str, None]] = {}
     seen: set[tuple[tuple[str, ...], str, str]] = set()
-    for line, computation, runs, loops in instructions(text):
+    for line, computation, runs, loops, is_hidden in instructions(text):
         if (match := _COLLECTIVE.search(line)) is None:
             continue
         # The TPU compiler repeats a collective in every fusion that it overlaps.
@@ -111,7 +140,9 @@ def find_collectives(
         kind = "reduce-scatter" if computation.startswith("all-reduce-scatter") else kind
         planned = plan[int(label[1])] if plan and (label := _LABEL.search(line)) else None
         axes = _group_axes(line, mesh) or (planned.axes if planned else ())
-        collective = Collective(kind, dtype, size, group, 1, len(loops) > outer_loops, axes)
+        collective = Collective(
+            kind, dtype, size, group, 1, len(loops) > outer_loops, axes, hidden=is_hidden or bool(chain)
+        )
         found[collective] += runs
         causes.setdefault(collective, {}).update(dict.fromkeys(planned.causes if planned else ["XLA"]))
     listed = [replace(each, count=count, cause=some_text(list(causes[each]), 3)) for each, count in found.items()]

@@ -2,7 +2,6 @@
 
 from meshloom._compiler.lower.operations import sends_along
 from meshloom._compiler.module import Module
-from meshloom._compiler.report.hlo import LABEL, Labelled
 from meshloom._graph.lines import source_line
 
 
@@ -10,6 +9,5 @@ def label_collectives(module: Module) -> None:
     """Name each collective, so that `explain()` can give its cause."""
     for node in module.graph.walk():
         if (axes := sends_along(node)) or node.traits.collective:
-            node.label = f"{LABEL}{len(module.collectives)}"
             causes = tuple(move.cause for move in node.moves) or (source_line(node.source),)
-            module.collectives.append(Labelled(node.traits.collective or "exchange", axes, causes))
+            node.label = module.label(node.traits.collective or "exchange", axes, *causes)

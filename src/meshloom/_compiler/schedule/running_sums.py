@@ -1,6 +1,5 @@
 """In a loop over microbatches that holds a scan over layers, keep one stack of gradients in place of two."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from jax import lax
 
 from meshloom._compiler.module import Module
 from meshloom._compiler.schedule.ordering import Order
-from meshloom._graph.graph import Node, Value, dependents, prune
+from meshloom._graph.graph import Node, Value, dependents, prune, users_of
 
 
 def add_in_place(module: Module) -> None:
@@ -24,12 +23,7 @@ def add_in_place(module: Module) -> None:
 
 def _fold(loop: Node, scan: Node) -> bool:
     (body,), changed = loop.bodies, False
-    users: dict[Value, list[Node | None]] = defaultdict(list)
-    for node in body.nodes:
-        for value in set(node.reads()):
-            users[value].append(node)
-    for value in body.outputs:
-        users[value].append(None)
+    users = users_of(body)
     scalars = {x.outputs[0]: x.inputs[0] for x in body.nodes if x.traits.repeats and not x.inputs[0].shape}
     tops, later = {end: top for _, top, end, _ in loop.carried()}, dependents(body, scan.outputs)
     for stack, piece in scan.stacked():

@@ -8,10 +8,15 @@ import jax
 
 from meshloom._compiler.backends import backend_of
 from meshloom._graph.kernels import gpu_capability
-from meshloom._ops.attention import plain
+from meshloom._ops.attention import cudnn, plain
 from meshloom._ops.attention.band import Band
 from meshloom._ops.attention.operands import Gradients, Operands, Residuals
 from meshloom._ops.attention.trial import Fused, is_trusted, variant_of
+
+_REMEDIES = {
+    "flash": "The kernels take bfloat16 or float16, with heads of 16, 32, 64 or 128, on Ampere or later.",
+    "splash": "The kernel takes bfloat16 or float32, and a multiple of 128 tokens on each device.",
+}
 
 _mosaic_targets: list[float] = []
 
@@ -22,11 +27,27 @@ class Kernels(Protocol):
     def backward(self, band: Band, scale: float, operands: Operands, residuals: Residuals) -> Gradients: ...
 
 
-def kernels_for(platform: str, operands: Operands, is_nested: bool = False) -> Kernels:
-    fused = None if is_nested and not backend_of(platform).nests_segments else fused_for(platform, operands)
-    if fused is None or (_is_here(platform) and not is_trusted(fused, variant_of(operands, is_nested))):
+def kernels_for(platform: str, operands: Operands, band: Band) -> Kernels:
+    backend, is_here = backend_of(platform), _is_here(platform)
+    candidates = [Fused(cudnn.__name__)] * (is_here and has_cudnn(platform, operands, band))
+    own = None if band.nested and not backend.nests_segments else fused_for(platform, operands)
+    for fused in filter(None, [*candidates, own]):
+        if not is_here or is_trusted(fused, variant_of(operands, band.nested)):
+            return fused.load()
+    if backend.attention is None:
         return plain
-    return fused.load()
+    (_, queries, _, size), dtype = operands.q.shape, operands.q.dtype.name
+    warnings.warn(
+        f"Attention has no fused kernel here for {dtype} heads of {size} on {queries} tokens, so it runs in blocks of "
+        f"plain JAX, which are right but several times slower. {_REMEDIES[backend.attention]}",
+        RuntimeWarning,
+        stacklevel=1,
+    )
+    return plain
+
+
+def has_cudnn(platform: str, operands: Operands, band: Band) -> bool:
+    return backend_of(platform).attention == "flash" and cudnn.takes(gpu_capability(), operands, band)
 
 
 def _is_here(platform: str) -> bool:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from meshloom._graph.factors import Dim, Factor, Factors, Kind, Tiles, parallel
 from meshloom._graph.graph import Node, Value
 from meshloom._graph.kernels import Kernel, call
-from meshloom._ops.attention import ring
+from meshloom._ops.attention import ring, zigzag
 from meshloom._ops.attention.band import Band
 from meshloom._ops.attention.choice import Kernels, kernels_for
 from meshloom._ops.attention.operands import Operands, Residuals, wide
@@ -22,16 +22,18 @@ from meshloom._ops.attention.operands import Operands, Residuals, wide
 class _Pass(Kernel):
     band: Band
     scale: float
-    is_fused = True
 
     def mapped(self, size: int, operands: Sequence[jax.Array], flags: Sequence[bool]) -> Sequence[jax.Array]:
         pairs = zip(operands, flags, strict=True)
         return call(self, *(x if flag else jnp.broadcast_to(x, (size, *x.shape)) for x, flag in pairs))
 
     def share(self, tiles: Tiles) -> float:
-        """With a causal mask the last device of a ring has nearly twice the mean's work, and the others wait."""
-        ring = max((count for factor, count in tiles.parts.items() if factor.circulates), default=1)
-        return super().share(tiles) * (2 - 1 / ring if self.band.least == 0 else 1)
+        """On a plain causal ring the last device has nearly twice the mean's work, and the others wait."""
+        plain = (n for x, n in tiles.parts.items() if x.circulates and not zigzag.takes(tiles, x, self.band))
+        return super().share(tiles) * (2 - 1 / max(plain, default=1) if self.band.least == 0 else 1)
+
+    def _ring(self, tiles: Tiles, tokens: Factor) -> ring.Ring | zigzag.Zigzag:
+        return (zigzag.Zigzag if zigzag.takes(tiles, tokens, self.band) else ring.Ring)(tiles, tokens, self.band)
 
     def in_band(self, band: Band, *operands: jax.Array) -> list[jax.Array]:
         return call(replace(self, band=band), *operands)
@@ -39,7 +41,7 @@ class _Pass(Kernel):
     def _prepared(self, platform: str, operands: Operands) -> tuple[Kernels, Band]:
         band = self.band.within(operands.q.shape[1], operands.k.shape[1])
         assert band is not None
-        return kernels_for(platform, operands, band.nested), band
+        return kernels_for(platform, operands, band), band
 
     def _dims(self, shapes: Sequence[tuple[int, ...]], shared: Kind) -> tuple[list[list[Dim]], list[Dim]]:
         """Those of the operands, and of the totals. Queries that read the same keys are of the kind `shared`."""
@@ -85,7 +87,7 @@ class Forward(_Pass):
         if not tiles.is_split(tokens) or not tokens[0].circulates:
             return call(self, *arrays)
         operands = Operands(*(tiles.masked(position, x, 0) for position, x in enumerate(arrays)))
-        return ring.Ring(tiles, tokens[0], self.band).forward(self.in_band, operands)
+        return self._ring(tiles, tokens[0]).forward(self.in_band, operands)
 
 
 class Backward(_Pass):
@@ -115,7 +117,7 @@ class Backward(_Pass):
         arrays = [tiles.masked(position, x, 0) for position, x in enumerate(given)]
         if not tiles.is_split(tokens) or not tokens[0].circulates:
             return call(self, *arrays)
-        return ring.Ring(tiles, tokens[0], self.band).backward(self.in_band, *_parts(arrays))
+        return self._ring(tiles, tokens[0]).backward(self.in_band, *_parts(arrays))
 
 
 def _parts(arrays: Sequence[jax.Array]) -> tuple[Residuals, Operands]:

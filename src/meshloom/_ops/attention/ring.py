@@ -32,12 +32,7 @@ class Ring:
         q, dtype = operands.q, wide(operands.q.dtype)
 
         def add(band: Band, visiting: Operands, sums: Any) -> Any:
-            out, total = attend(band, *visiting.arrays())
-            joint = jnp.logaddexp(sums[1], total)
-            base = jnp.where(joint == -np.inf, 0, joint)  # No key so far has any weight.
-            old, new = (jnp.exp(each - base).swapaxes(-1, -2)[..., None] for each in (sums[1], total))
-            # A kernel may give anything for a row that sees none of these keys.
-            return sums[0] * old + jnp.where(new == 0, 0, out * new), joint
+            return merged(sums, *attend(band, *visiting.arrays()))
 
         start = jnp.zeros(q.shape, dtype), jnp.full((*q.shape[:-3], q.shape[-2], q.shape[-3]), -np.inf, dtype)
         out, total = self._go_round(operands, add, start, lambda sums: sums)
@@ -79,4 +74,14 @@ class Ring:
         return visit(self._stops - 1, *lax.fori_loop(0, self._stops - 1, step, ((k, v, other), sums)))
 
     def _pass_on(self, arrays: Any, distance: int) -> Any:
-        return jax.tree.map(partial(self._tiles.pass_on, self._tokens, distance), arrays) if distance else arrays
+        receivers = [(device + distance) % self._devices for device in range(self._devices)]
+        return jax.tree.map(partial(self._tiles.pass_on, self._tokens, receivers), arrays) if distance else arrays
+
+
+def merged(sums: Sequence[jax.Array], out: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The result and the total so far, with those for more keys."""
+    joint = jnp.logaddexp(sums[1], total)
+    base = jnp.where(joint == -np.inf, 0, joint)  # No key so far has any weight.
+    old, new = (jnp.exp(each - base).swapaxes(-1, -2)[..., None] for each in (sums[1], total))
+    # A kernel may give anything for a row that sees none of these keys.
+    return sums[0] * old + jnp.where(new == 0, 0, out * new), joint

@@ -10,6 +10,7 @@ import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from meshloom._ops.attention.band import Band
+from meshloom._ops.attention.kept import Differentiated
 from meshloom._ops.attention.operands import Gradients, Operands, Residuals
 
 _LANES = 128
@@ -35,14 +36,7 @@ def backward(
     kernel = _kernel(band, operands, save_residuals=False, interpret=interpret)
 
     def row(q: Any, k: Any, v: Any, segments: Any, out: Any, total: Any, cotangent: Any) -> Any:
-        # The kernel's pullback is given the results that were kept, so that its forward pass is dead code. On a ring
-        # those are of all keys, which it could not work out.
-        _, pull_back = jax.vjp(lambda *arrays: kernel(*arrays, segments), q, k, v)
-        leaves, structure = jax.tree.flatten(pull_back)
-        computed = [x for x in leaves if jnp.issubdtype(x.dtype, jnp.floating) and all(x is not y for y in (q, k, v))]
-        assert sorted(x.shape for x in computed) == sorted([out.shape, total.shape]), "splash keeps other residuals"
-        kept = {id(x): out if x.shape == out.shape else total for x in computed}
-        return jax.tree.unflatten(structure, [kept.get(id(x), x) for x in leaves])(cotangent)
+        return Differentiated(lambda *arrays: kernel(*arrays, segments), (q, k, v)).pull_back(out, total, cotangent)
 
     out, total, cotangent = residuals
     with _precision_for(operands):

@@ -60,7 +60,7 @@ def is_trusted(fused: Fused, variant: Variant) -> bool:
     except ArithmeticError as error:
         warnings.warn(
             f"Attention's fused kernel for {variant.dtype} heads of {variant.size} failed its trial on this "
-            f"{device.device_kind}: {error}. The step gets blocks of plain JAX, which are right but slower. "
+            f"{device.device_kind}: {error}. The step gets another, which is right but may be slower. "
             "Please report this, with the output of `meshloom doctor --json`.",
             RuntimeWarning,
             stacklevel=1,
@@ -111,7 +111,8 @@ def _in_a_process(fused: Fused, variant: Variant) -> float | str | None:
 
 def _outcome(fused: Fused, variant: Variant) -> float | str:
     try:
-        return compare(partial(both_passes, fused.load()), variant, _BANDS)
+        kernels = fused.load()
+        return compare(partial(both_passes, kernels), variant, getattr(kernels, "BANDS", _BANDS))
     except Exception as error:  # A compiler's errors are of any type.
         return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 

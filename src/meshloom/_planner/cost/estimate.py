@@ -3,17 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
 from typing import Any
 
-import jax
 import numpy as np
 
 from meshloom._compiler.lower.operations import OnTiles, sends_along
 from meshloom._compiler.step import ShardedStep
 from meshloom._graph.graph import Graph, Node, Value, reached
-from meshloom._graph.jaxprs import Reader
-from meshloom._graph.kernels import Kernel
 from meshloom._graph.placement import parts
 from meshloom._planner.cost.fusion import Fusion, Launch
 from meshloom._planner.cost.network import Network
@@ -120,8 +116,8 @@ class _Pricing:
                 if value in self.activations:
                     self.buffers[value.shape, value.dtype] = node.name, value
             inner = np.zeros(2)
-            if bodies := node.bodies or self.opened(node):
-                more, inner = self.visit_bodies(node, bodies)
+            if node.bodies:
+                more, inner = self.visit_bodies(node)
                 times += more
             else:
                 work, sent = self.work(launch), self.sending(node)
@@ -139,22 +135,15 @@ class _Pricing:
         times[0] += sum(self.jumping(node, *node.traits.jumps(node)) for node in graph.nodes if node.traits.jumps)
         return times, peak
 
-    def visit_bodies(self, node: Node, bodies: list[Graph]) -> tuple[np.ndarray, np.ndarray]:
+    def visit_bodies(self, node: Node) -> tuple[np.ndarray, np.ndarray]:
         slices = [piece for _, piece in (*node.sliced(), *node.stacked())]
-        found = [self.visit(body, body.outputs[: node.carries], slices) for body in bodies]
+        found = [self.visit(body, body.outputs[: node.carries], slices) for body in node.bodies]
         times = max((times for times, _ in found), key=lambda times: times[0] + times[1])
         if node.name == "scan":
             times *= node.trips
-            if any(move.shift for x in bodies[0].nodes for move in x.moves):
+            if any(move.shift for x in node.bodies[0].nodes for move in x.moves):
                 times[3] = times[0]
         return times, max((peak for _, peak in found), key=sum)
-
-    def opened(self, node: Node) -> list[Graph]:
-        """What a kernel of experts is made of, where it is made of XLA's own operations."""
-        kernel = node.params["kernel"] if node.traits.kernel else None
-        if kernel is None or self.backend.skips_groups or kernel.is_fused or not kernel.flops(node):
-            return []
-        return [_inside(kernel, tuple((value.shape, value.dtype) for value in node.inputs))]
 
     def work(self, launch: Launch) -> float:
         """An accelerator reads while it multiplies, and a CPU does one after the other."""
@@ -194,9 +183,3 @@ class _Pricing:
         """On an accelerator, weights and gradients travel beside the arithmetic, and so do the keys of a ring."""
         is_state = all(move.role in ("weight", "gradient") for move in node.moves)
         return not self.backend.is_host and bool(sends_along(node)) and is_state
-
-
-@lru_cache(maxsize=64)
-def _inside(kernel: Kernel, operands: tuple[tuple[tuple[int, ...], np.dtype], ...]) -> Graph:
-    traced = jax.make_jaxpr(partial(kernel.compute, "cpu"))(*(jax.ShapeDtypeStruct(*operand) for operand in operands))
-    return Reader(to_run=False).read(traced)

@@ -122,4 +122,6 @@ def _config(gpu: Gpu) -> str:
     features = "NONE" if is_ampere else "ACCELERATED_FEATURES"
     fields = " ".join(f"{name}: {value}" for name, value in device.items())
     capability = f"cuda_compute_capability {{ major: {gpu.capability} feature_extension: {features} }}"
-    return f'gpu_device_info {{ {fields} {capability} }} platform_name: "CUDA" device_description_str: "{gpu.kind}"'
+    # Without a version of CUDA, the compiler widens float8 products.
+    rest = f'platform_name: "CUDA" device_description_str: "{gpu.kind}" runtime_version {{ major: 12 minor: 8 }}'
+    return f"gpu_device_info {{ {fields} {capability} }} {rest}"

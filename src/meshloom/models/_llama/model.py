@@ -18,6 +18,7 @@ from meshloom.models._layers import Params, Patterns, Rows
 from meshloom.models._llama import config as configs
 from meshloom.models._llama import decoder, tensors, weights
 from meshloom.models._llama.settings import MODEL_TYPES, Settings
+from meshloom.models._quantized import is_quantized
 from meshloom.models._tokens import Tokens, as_rows, shifted, starts_of
 
 _LLAMA_2 = {"vocabulary": 32000, "width": 4096, "layers": 32, "heads": 32, "start_token": 1, "end_tokens": (2,)}
@@ -320,8 +321,8 @@ class Llama(Settings):
 
 def _check_params(model: Settings, params: Params) -> None:
     """The code follows the tree, so weights of another model would often run, and give something else."""
-    paths, leaves, _ = flatten_with_paths(params)
-    if any(isinstance(leaf, Lazy) for leaf in leaves):
+    paths, leaves, _ = flatten_with_paths(params, is_quantized)
+    if any(isinstance(leaf, Lazy) for leaf in jax.tree.leaves(leaves)):
         raise ValueError("weights loaded with lazy=True are only for a Loop's state; to use them here, load without it")
     given = {path: np.shape(leaf) for path, leaf in zip(paths, leaves, strict=True) if "/lora_" not in path}
     wanted = _shapes(model)

@@ -10,6 +10,7 @@ from jax import lax
 
 from meshloom.models._layers import Params, add_bias, has_adapter, low_rank, product
 from meshloom.models._llama.settings import Settings, head_size
+from meshloom.models._quantized import with_weight
 
 Rotation = tuple[jax.Array, jax.Array]
 """Cosines and signed sines, `[rows or 1, tokens, 1, head size]`."""
@@ -17,7 +18,7 @@ Rotation = tuple[jax.Array, jax.Array]
 
 def project(params: Params, x: jax.Array, times: Callable[[jax.Array, jax.Array], jax.Array] = product) -> jax.Array:
     """`x @ weight.T`, with the bias and the low-rank adapter that `params` may hold."""
-    y = times(x, jnp.asarray(params["weight"], x.dtype))
+    y = with_weight(times, x, params["weight"])
     if has_adapter(params):
         y += low_rank(params, x, times)
     return add_bias(y, jnp.asarray(params["bias"], y.dtype)) if "bias" in params else y
@@ -28,16 +29,16 @@ def into_heads(params: Params, x: jax.Array, size: int) -> jax.Array:
     if len(params) > 1:
         y = project(params, x)
         return y.reshape(*y.shape[:-1], y.shape[-1] // size, size)
-    weight = jnp.asarray(params["weight"], x.dtype)
-    return jnp.einsum("...d,hkd->...hk", x, weight.reshape(-1, size, x.shape[-1]))
+    return with_weight(
+        lambda x, w: jnp.einsum("...d,hkd->...hk", x, w.reshape(-1, size, x.shape[-1])), x, params["weight"]
+    )
 
 
 def from_heads(params: Params, x: jax.Array) -> jax.Array:
     """`project`, from `[..., heads, size]`."""
     if len(params) > 1:
         return project(params, lax.collapse(x, -2))
-    weight = jnp.asarray(params["weight"], x.dtype)
-    return jnp.einsum("...hk,dhk->...d", x, weight.reshape(len(weight), *x.shape[-2:]))
+    return with_weight(lambda x, w: jnp.einsum("...hk,dhk->...d", x, w.reshape(-1, *x.shape[-2:])), x, params["weight"])
 
 
 # Under `checkpoint` the backward pass keeps only the narrow operands, and none of the float32 steps.
