@@ -42,6 +42,7 @@ nav:
       - layouts.md
       - pipelines.md
       - kernels.md
+      - precision.md
       - planning.md
       - feeds.md
       - checkpoints.md

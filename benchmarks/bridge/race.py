@@ -23,7 +23,8 @@ SHAPES = {"smollm2": (4, 128), "bert": (4, 128), "resnet": (16, 1)}
 
 def ours(name, loss_of, params, buffers, batch):
     optimizer = optax.adamw(RATE, weight_decay=DECAY)
-    loop = ml.Loop(jobs.training(loss_of, optimizer), lambda: (params, buffers, optimizer.init(params)))
+    step, update = jobs.training(loss_of, optimizer), "replicated" if name == "replicated" else "sharded"
+    loop = ml.Loop(step, lambda: (params, buffers, optimizer.init(params)), update=update)
     loss, sizes = float(loop.step(batch)), loop.explain().compiled.memory_analysis()
     peak = sizes.argument_size_in_bytes + sizes.output_size_in_bytes + sizes.temp_size_in_bytes
     note = f"peak {(peak - sizes.alias_size_in_bytes) / 2**20:.0f} MiB"
@@ -67,7 +68,7 @@ def main(name, rounds="5", *forms):
                 runners.append(theirs(form, module, batch))
             elif form == "llama" and name == "smollm2":
                 runners.append(own_llama(batch))
-            elif form == "default" or (form == "stacked" and name != "resnet"):
+            elif form in ("default", "replicated") or (form == "stacked" and name != "resnet"):
                 net = ml.from_torch(module, stacked=form == "stacked")
                 runners.append(ours(form, jobs.loss_of(net), net.params, net.buffers, batch))
         for runner in runners:

@@ -86,9 +86,8 @@ def useful(folder: Path, job: str, minutes: int) -> None:
             time.sleep(max(first["time"] + 60 * minute + 30 + 1.7 * minute - time.time(), 0))
             run.hosts.signal_rank(minute % 2, signal.SIGKILL)
         time.sleep(max(first["time"] + 60 * minutes - time.time(), 0))
-        steps = run.events("step")
+        steps, starts = run.events("step"), [event["time"] for event in run.events("started")]
     took = {b["step"]: b["time"] - a["time"] for a, b in pairwise(steps) if b["step"] == a["step"] + 1}
-    starts = [event["time"] for event in run.events("started")]
     for moment in starts:  # The first step of a start has the recovery in it.
         took.pop(next(event["step"] for event in steps if event["time"] > moment), None)
     total, kept = steps[-1]["time"] - first["time"], steps[-1]["step"] - first["step"]

@@ -6,7 +6,7 @@ PyTorch's numbered modules say where a block may begin. Whether blocks are alike
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -26,10 +26,11 @@ _PRODUCTS = jax.checkpoint_policies.save_only_these_names(KEPT, "attention")
 
 
 class _Unit:
-    """The operations of one trip."""
+    """The operations of one trip, block by block."""
 
-    def __init__(self, ops: Sequence[Op]) -> None:
-        self.ops, self.outside = ops, read_from_outside(ops)
+    def __init__(self, *blocks: Sequence[Op]) -> None:
+        ops = [op for block in blocks for op in block]
+        self.blocks, self.ops, self.outside = blocks, ops, read_from_outside(ops)
         self.made = [value for op in ops for value in op.outputs]
         self.position = {value: at for at, value in enumerate(self.made)}
 
@@ -81,9 +82,9 @@ class Roller:
     def _is_read_beyond(self, value: Value, ops: set[Op]) -> bool:
         return not ops.issuperset(self._readers[value])
 
-    def _recomputed(self, ops: Sequence[Op]) -> Op:
+    def _recomputed(self, ops: Sequence[Op], wanted: Collection[Value] = ()) -> Op:
         unit, inside = _Unit(ops), set(ops)
-        outputs = [value for value in unit.made if self._is_read_beyond(value, inside)]
+        outputs = [value for value in unit.made if value in wanted or self._is_read_beyond(value, inside)]
         function = jax.checkpoint(as_function(ops, unit.outside, outputs))
         return Op(
             "block", Lowering(lambda arrays, /: function(*arrays)), tuple(unit.outside), {}, outputs, ops[0].place
@@ -104,8 +105,11 @@ class Roller:
         ]
         stored = sorted({at for trip, at in wanted if trip < len(units) - 1 or at not in carries})
         inputs = [*(column[0] for column in carried), *closed, *(column[0] for column in sliced)]
-        body = as_function(first.ops, inputs, [first.made[at] for at in (*carries, *stored)])
-        body = jax.checkpoint(body, prevent_cse=False, policy=None if self._remat else _PRODUCTS)
+        by_block = self._remat and len(first.blocks) > 1
+        leaving = [first.made[at] for at in (*carries, *stored)]
+        ops = [self._recomputed(block, leaving) for block in first.blocks] if by_block else first.ops
+        body = as_function(ops, inputs, leaving)
+        body = body if by_block else jax.checkpoint(body, prevent_cse=False, policy=None if self._remat else _PRODUCTS)
 
         def scan(starts: Any, /, closed: Any, stacks: Any) -> list[jax.Array]:
             def trip(carry: Any, slices: Any) -> tuple[Any, Any]:
@@ -149,7 +153,7 @@ def _best_run(blocks: Sequence[list[Op]], may_copy: bool) -> tuple[list[_Unit], 
             continue
         units: list[_Unit] = []
         for start in range(0, len(blocks) - period + 1, period):
-            unit = _Unit([op for block in blocks[start : start + period] for op in block])
+            unit = _Unit(*blocks[start : start + period])
             if units and not _follows(units, unit):
                 break
             units.append(unit)

@@ -135,3 +135,11 @@ def test_a_run_that_was_not_resumed_and_a_state_that_does_not_fit_are_refused(tm
             manager.restore({"w": np.zeros(5, np.float32)})
     with pytest.raises(ml.CheckpointError, match="has not resumed"):
         ml.CheckpointManager(tmp_path).snapshot(3, tree(3))
+
+
+def test_slow_copies_put_the_next_off_only_from_the_third(tmp_path, monkeypatch):
+    monkeypatch.setattr("meshloom._checkpoint.memory.keeper.INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("meshloom._checkpoint.memory.keeper._MOST_WAITING", 1e-12)
+    with ml.CheckpointManager(tmp_path) as manager:
+        taken = [(manager.snapshot(step, tree(step), if_due=True), manager.wait())[0] for step in range(4)]
+    assert taken == [True, True, True, False]

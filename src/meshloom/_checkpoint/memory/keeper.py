@@ -5,6 +5,7 @@ import math
 import threading
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -58,6 +59,8 @@ class SnapshotKeeper:
             self._shelves = {host: DistantShelf(address, attempt) for host, address in addresses}
         self._thread: threading.Thread | None = None
         self._due_at = self._look_at = -math.inf
+        self._waits = deque([0.0], maxlen=3)
+        """The last few. The first two are slow, since their memory is new, and must not put the next off."""
         self._problem: str | None = None
         self._warned: set[str] = set()
 
@@ -80,7 +83,8 @@ class SnapshotKeeper:
             return self._decline(next(filter(None, problems)))
         began = time.monotonic()
         snapshot.copy_to_host(self._shelves[self._own])
-        self._due_at = max(self._due_at, began + (time.monotonic() - began) / _MOST_WAITING)
+        self._waits.append(time.monotonic() - began)
+        self._due_at = max(self._due_at, began + min(self._waits) / _MOST_WAITING)
         journal.note("snapshot", header.step)
         if wishes.may_look and jax.process_count() > 1:
             self._look_at, seconds = (
