@@ -11,7 +11,6 @@ RUNS = {
     "plain": {"precision": "float32"},
     "int8": {"precision": "int8"},
     "float8": {"precision": "float8"},
-    "int8-weights": {"precision": "float32", "quantize": "int8"},
     "nf4": {"precision": "float32", "quantize": "nf4"},
 }
 HELD_OUT = 24

@@ -99,3 +99,48 @@ def test_bad_input():
         ml.low_precision(jnp.matmul, "int4")
     with pytest.raises(ValueError, match="none has 128 rows"):
         ml.low_precision(jnp.matmul, "int8")(draw(4, 4), draw(4, 4))
+
+
+def tanh_loss(w, x):
+    return jnp.tanh(x @ w).mean()
+
+
+def test_a_step_may_return_variables_or_write_them():
+    def writing(state, x):
+        state["w"].assign_sub(0.1 * jax.grad(tanh_loss)(state["w"].value, x))
+        return state, None
+
+    narrow, mesh = partial(ml.low_precision, kind="int8", least=4), ml.Mesh("data:2")
+    with jax.checking_leaks():
+        expected = narrow(sgd(tanh_loss))(draw(8, 8), draw(16, 8))[0]
+    for step in (sgd(lambda state, x: tanh_loss(state["w"], x)), writing):
+        loop = ml.Loop(narrow(step), {"w": ml.Variable(draw(8, 8), mesh=mesh)}, mesh=mesh)
+        loop.step(draw(16, 8))
+        np.testing.assert_allclose(loop.state["w"], expected, atol=1e-6)
+
+
+def test_a_flax_module_may_change_if_it_is_returned():
+    nnx = pytest.importorskip("flax.nnx")
+
+    def step(layer, x):
+        gradients = nnx.grad(lambda layer: jnp.tanh(layer(x)).mean())(layer)
+        layer.kernel[...] -= 0.1 * gradients["kernel"][...]
+        return layer, None
+
+    narrow, layer = partial(ml.low_precision, kind="int8", least=4), nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+    expected = narrow(sgd(tanh_loss))(layer.kernel[...], draw(16, 8))[0]
+    np.testing.assert_allclose(narrow(step)(layer, draw(16, 8))[0].kernel[...], expected, atol=1e-6)
+    with pytest.raises(ValueError, match="return those it changes"):
+        narrow(lambda *arguments: step(*arguments)[1])(layer, draw(16, 8))
+
+
+def test_neither_a_default_precision_nor_another_derivative_changes_the_choice():
+    fn = lambda x: (x @ x * jax.grad(jnp.sin)(x[0, 0]), jnp.matmul(x, 2 * x, precision="highest"))  # noqa: E731
+    with jax.default_matmul_precision("tensorfloat32"):
+        assert products(ml.low_precision(fn, "int8", least=4), draw(4, 4)) == ["i8", "f32"]
+
+
+def test_a_plan_keeps_the_count_of_microbatches():
+    step = lambda w, x: (w - ml.accumulate(tanh_loss, w, x, microbatches=1)[1], None)  # noqa: E731
+    with pytest.raises(ValueError, match="scales of products in 8 bits"):
+        ml.plan(ml.low_precision(step, "int8", least=4), draw(8, 8), draw(32, 8), microbatches=4)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import meshloom as ml
@@ -281,6 +281,7 @@ def test_like_blocks_are_compiled_once():
 
 @settings(max_examples=6)
 @given(st.lists(st.sampled_from([1.0, 0.5]), min_size=1, max_size=3), st.integers(2, 9), st.booleans())
+@example([1.0, 0.5], 7, True)
 def test_blocks_of_any_pattern(factors, count, remat):
     class Tapped(nn.Module):
         def __init__(self):

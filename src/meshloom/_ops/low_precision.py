@@ -1,9 +1,11 @@
 """Do the large products of any function in 8 bits."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from contextvars import ContextVar
 from functools import partial, wraps
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,10 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from meshloom._base.counts import checked_count
-from meshloom._state.outline import is_variable
+from meshloom._state.cell import Cell
+from meshloom._state.outline import is_live
+from meshloom._state.replicas import ReplicaScope
+from meshloom._state.scope import Nested, Scope, current_scope
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -26,6 +31,8 @@ _MOST_TERMS = 2**31 // 127**2
 _FLOATS = tuple(map(np.dtype, (jnp.bfloat16, np.float16, np.float32)))
 # These run the programs in their parameters as they are written. A custom derivative or a kernel may not.
 _NESTING = frozenset(["cond", "jit", "pjit", "remat", "remat2", "checkpoint", "scan", "while"])
+_TRACED = object()
+_is_narrowing = ContextVar("meshloom_is_narrowing", default=False)
 
 
 def low_precision(fn: Function, kind: str, *, least: int = 128) -> Function:
@@ -37,7 +44,7 @@ def low_precision(fn: Function, kind: str, *, least: int = 128) -> Function:
     under `jax.named_scope("full_precision")`, as the output heads of `meshloom.models` are.
 
     Args:
-        fn: The function. Its arguments and results stay as they are.
+        fn: The function. It may write variables, and must return any argument that it changes in place.
         kind: "float8", for GPUs from Ada and Hopper on, or "int8".
         least: A product is large if it has at least so many rows, columns and terms.
 
@@ -67,34 +74,61 @@ def low_precision(fn: Function, kind: str, *, least: int = 128) -> Function:
 
     @wraps(fn)
     def narrowed(*arguments: Any, **keywords: Any) -> Any:
-        results: list[Any] = []
-
-        def arrays_of_results() -> list[jax.Array]:
-            results[:] = jax.tree.flatten(fn(*arguments, **keywords), is_leaf=is_variable)
-            return [leaf for leaf in results[0] if isinstance(leaf, jax.core.Tracer)]
-
-        traced = jax.make_jaxpr(arrays_of_results)()
-        rewrite = _Rewrite(kind, least, any(map(_is_differentiated, _equations(traced.jaxpr))))
+        token = _is_narrowing.set(True)
+        try:
+            traced, finish = _trace(fn, arguments, keywords)
+        finally:
+            _is_narrowing.reset(token)
+        rewrite = _Rewrite(kind, least, has_gradient=_Rewrite(kind, 1, True).changes(traced.jaxpr, False))
         if not rewrite.changes(traced.jaxpr, False):
             raise ValueError(
-                f"There is no product to do in {kind}: none has {least} rows, columns and terms. Leave it out, or "
-                "use a larger model or batch."
+                f"There is no product to do in {kind}: none has {least} rows, columns and terms in one microbatch, "
+                "with no batch dimension or precision of its own. Leave it out, or use a larger model or microbatch."
             )
-        arrays = iter(rewrite.run(traced, False))
-        return results[1].unflatten(next(arrays) if isinstance(x, jax.core.Tracer) else x for x in results[0])
+        return finish(rewrite.run(traced, False))
 
     return narrowed  # type: ignore[return-value]
 
 
+def is_narrowing() -> bool:
+    """Whether a function of `low_precision` is being traced."""
+    return _is_narrowing.get()
+
+
+def _trace(fn: Callable[..., Any], arguments: Any, keywords: Any) -> tuple[Any, Callable[[list[Any]], Any]]:
+    """A jaxpr with no inputs, and a function from its outputs to the results, which also writes the variables."""
+    outer, cells, outline = current_scope(), list[Cell](), list[Any]()
+    flatten: Any = partial(jax.tree.flatten, is_leaf=is_live if outer else None)
+    given, structure = flatten((arguments, keywords))
+
+    def arrays() -> tuple[list[jax.Array], list[jax.Array]]:
+        own = structure.unflatten(given)  # Flax lets a module change only in the trace that made it.
+        # A replica's writes are aggregated as they are made, so there they stay refused, as in any inner trace.
+        scope = None if outer is None or isinstance(outer, ReplicaScope) else Nested(outer)
+        with scope.entered() if scope else nullcontext():
+            leaves, results = flatten(fn(*own[0], **own[1]))
+        if not set(map(id, filter(_is_traced, flatten(own)[0]))) <= set(map(id, [*given, *leaves])):
+            raise ValueError("A function in low_precision gets copies of its arguments, so return those it changes.")
+        outline[:] = results, [_TRACED if _is_traced(leaf) else leaf for leaf in leaves]
+        cells[:] = scope.written if scope else ()
+        return list(filter(_is_traced, leaves)), [scope.written.pop(cell) for cell in cells if scope]
+
+    def finish(outputs: list[Any]) -> Any:
+        found = iter(outputs)
+        results = outline[0].unflatten([next(found) if leaf is _TRACED else leaf for leaf in outline[1]])
+        for cell, value in zip(cells, found, strict=True):
+            cast(Scope, outer).write(cell, value)
+        return results
+
+    return jax.make_jaxpr(arrays)(), finish
+
+
+def _is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
 def _inner(eqn: Any) -> list[Any]:
     return list(core.jaxprs_in_params(eqn.params)) if eqn.primitive.name in _NESTING else []
-
-
-def _equations(jaxpr: Any) -> Iterator[Any]:
-    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
-        yield eqn
-        for inner in _inner(eqn):
-            yield from _equations(inner)
 
 
 def _is_differentiated(eqn: Any) -> bool:
@@ -104,6 +138,8 @@ def _is_differentiated(eqn: Any) -> bool:
 class _Rewrite:
     def __init__(self, kind: str, least: int, has_gradient: bool) -> None:
         self._kind, self._least, self._has_gradient = kind, least, has_gradient
+        # A default that is set for all products is no choice about one of them.
+        self._default = jax.make_jaxpr(lax.dot)(*np.ones((2, 1, 1), np.float32)).eqns[-1].params["precision"]
 
     def changes(self, jaxpr: Any, in_gradient: bool) -> bool:
         return any(self._changes(eqn, in_gradient) for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns)
@@ -130,8 +166,7 @@ class _Rewrite:
         (contracted, shared), (left, right) = eqn.params["dimension_numbers"], (atom.aval for atom in eqn.invars)
         terms = math.prod(left.shape[dim] for dim in contracted[0])
         is_large = min(terms, left.size // max(terms, 1), right.size // max(terms, 1)) >= self._least
-        # A default that is set for all products is no choice about this one.
-        is_plain = not shared[0] and (eqn.params["precision"] is None or jax.default_matmul_precision.value is not None)
+        is_plain = not shared[0] and eqn.params["precision"] in (None, self._default)
         is_plain &= left.dtype in _FLOATS and right.dtype in _FLOATS and (self._kind != "int8" or terms <= _MOST_TERMS)
         return is_large and is_plain and (in_gradient or not self._has_gradient)
 

@@ -98,6 +98,20 @@ class Scope:
             self._contexts.enter_context(_cache_key(self._key))
 
 
+class Nested(Scope):
+    """For a function that is traced apart. Its caller then makes its writes in the scope round it."""
+
+    def __init__(self, outer: Scope) -> None:
+        super().__init__()
+        self._outer = outer
+
+    def initial(self, cell: Cell) -> jax.Array:
+        return self._outer.read(cell)
+
+    def announce(self, cell: Cell) -> None:
+        self._outer.announce(cell)
+
+
 class _Attempt(Scope):
     """One trace of a function. It counts only if every cell that it touched was among its inputs."""
 

@@ -12,6 +12,7 @@ from jax import lax
 
 from meshloom._base.counts import checked_count
 from meshloom._feeds.batches import PyTree
+from meshloom._ops.low_precision import is_narrowing
 from meshloom._ops.microbatches.gradients import RECORDS, check_gradients
 from meshloom._ops.microbatches.loss import Loss
 
@@ -168,6 +169,7 @@ def _planned(override: Override, loss: Loss, own: int, independent: bool) -> int
             if own > 1:
                 raise
             obstacle = str(error).partition(". ")[0]
+    obstacle = obstacle or ("the scales of products in 8 bits are a microbatch's own" if is_narrowing() else None)
     if obstacle and not override.is_probe:
         raise ValueError(
             f"The plan has {count} microbatches in place of the step's {own}, which would change its numbers "
