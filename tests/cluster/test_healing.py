@@ -102,17 +102,20 @@ def test_the_first_host_is_lost_and_taken_back(tmp_path):
 
 
 @pytest.mark.slow
-def test_train_heals_with_no_further_flag(tmp_path):
+def test_train_heals_with_no_further_flag(tmp_path, monkeypatch):
     train = ["train", "--width", 8, "--heads", 1, "--layers", 1, "--context", 8, "--batch", 4, "--mesh", "data:2"]
     train += ["--steps", 1500, "--eval", "none", "--json"]
     metrics = tmp_path / "runs" / "model-1" / "metrics.jsonl"
+    # The unbroken run comes first, so that the job finds its programs in JAX's cache.
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+    subprocess.run([*MESHLOOM, *map(str, train), "--out", "unbroken"], cwd=tmp_path, capture_output=True, check=True)
     with launcher(tmp_path, 0, "--max-restarts", 1, "--", "meshloom", *train) as process:
         wait_until(lambda: len(lines(metrics)) > 160)
         os.kill(children(process.pid)[0], signal.SIGKILL)
         assert process.wait(PATIENCE) == 0, (tmp_path / "log-0").read_text()
     assert "Resuming runs/model-1 from step" in (log := (tmp_path / "log-0").read_text())
     assert "imports again" not in log
-    subprocess.run([*MESHLOOM, *map(str, train), "--out", "unbroken"], cwd=tmp_path, capture_output=True, check=True)
     assert lines(metrics) == lines(tmp_path / "unbroken" / "metrics.jsonl")
 
 

@@ -43,14 +43,8 @@ def test_a_quantized_run_is_saved_so_resumes_and_exports_what_it_trained(tune, m
     assert metrics(again) == metrics(out)
 
 
-def test_frozen_weights_keep_their_type_in_a_run_in_float32(tune, tmp_path):
-    assert tune("--out", tmp_path / "run", "--precision", "float32", "--mesh", "data:1").status == 0
-    saved = ml.restore(checkpoints(tmp_path / "run")[-1])
-    assert {x.dtype.name for path, x in saved.items() if path.startswith("params/")} == {"bfloat16"}
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["int8", "float8"])
+@pytest.mark.parametrize("kind", ["int8", pytest.param("float8", marks=pytest.mark.exhaustive)])
 def test_products_in_8_bits_give_the_losses_of_one_device_and_nearly_those_of_32(command, tmp_path, kind):
     runs = {"one": (kind, "data:1"), "mesh": (kind, "data:2,model:2"), "wide": ("float32", "data:1")}
     for name, (precision, mesh) in runs.items():

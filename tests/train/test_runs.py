@@ -139,7 +139,7 @@ def test_frozen_weights_stay_in_bfloat16_if_that_loses_nothing_and_adapters_have
     options = {"lora": 2, "steps": 3, "batch": 8, "learning_rate": 0.1, "eval": "none"}
     source = write_model(tmp_path / "m", dtype="bfloat16")
     narrow, wide = (ml.train(RECORDS, model=source, precision=name, **options) for name in ("bfloat16", "float32"))
-    assert narrow.summary["state_bytes"] == wide.summary["state_bytes"] - 2 * wide.summary["weights"]
+    assert narrow.summary["state_bytes"] == wide.summary["state_bytes"] < 4 * wide.summary["weights"]
     np.testing.assert_allclose(losses(narrow.out), losses(wide.out), rtol=0.01)
     noisy = ml.train(RECORDS, model=source, precision="float32", lora_dropout=0.5, **options)
     first, *others = np.abs(np.subtract(losses(noisy.out), losses(wide.out)))

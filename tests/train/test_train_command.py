@@ -262,7 +262,7 @@ def test_fine_tuning_starts_from_the_weights_and_uses_the_tokenizer(command, tmp
         (["--mesh", "stage:3"], "only 2 layers"),
         (["--mesh", "stage:2", "--optimizer", "lamb"], "one of adamw, adam, lion, sgd"),
         (["--optimizer", "adamax"], "one of adamw"),
-        (["--precision", "int8"], "one of float32"),
+        (["--precision", "int4"], "one of float32"),
         (["--learning-rate", "nan"], "positive number"),
         (["--encoding", "rot13"], "rot13 is unknown"),
         (["--profile", "3"], "--profile needs --out"),

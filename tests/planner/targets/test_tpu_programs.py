@@ -41,7 +41,7 @@ ENTRY %main (p: f32[]) -> f32[] {{
 
 def test_fused_and_asynchronous_collectives_count_once_a_trip():
     assert find_collectives(PROGRAM, {"data": 4}) == [
-        Collective("all-gather", "bf16", 2048, 4, 2 * 48, True, ("data",), "XLA"),
+        Collective("all-gather", "bf16", 2048, 4, 2 * 48, True, ("data",), "XLA", hidden=True),
         Collective("collective-permute", "f32", 16, 2, 1, False, ("data",), "XLA"),
         Collective("reduce-scatter", "f32", 4096, 4, 1, False, ("data",), "XLA"),
     ]

@@ -69,7 +69,7 @@ def _next_order(settings: Launch, view: View, idle: float) -> Order:
     elif kind == "transient" and last["retries"] < _STARTUP_RETRIES:
         start["retries"] += 1
         start["news"] = [message, f"trying again ({start['retries']} of {_STARTUP_RETRIES})"]
-    elif count < settings.full_count and cause["status"] == 1 and kind in ("died", "failed") and not has_stepped:
+    elif _is_short(settings, count) and cause["status"] == 1 and kind in ("died", "failed") and not has_stepped:
         # Once may be chance.
         start["is_doubted"] = not last["is_doubted"]
         if last["is_doubted"]:
@@ -110,9 +110,14 @@ def _first_start(settings: Launch, view: View, least: int) -> Start:
         retries=0,
         least=least,
         is_doubted=False,
-        news=[f"beginning with {count} of {settings.full_count} processes"] * (count < settings.full_count),
+        news=[f"beginning with {count} of {settings.full_count} processes"] * _is_short(settings, count),
         account=view.members[0]["account"],
     )
+
+
+def _is_short(settings: Launch, count: int) -> bool:
+    """A launcher that runs apart counts only its own processes."""
+    return count < settings.full_count and not settings.is_apart
 
 
 def _lacking(settings: Launch, view: View, least: int, idle: float, cause: str = "") -> Order | None:

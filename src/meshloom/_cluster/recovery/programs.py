@@ -27,7 +27,7 @@ class KeptProgram:
         attempt = current_attempt()
         self._lowered: Any = lowered
         self._compiled: jax.stages.Compiled | None = None
-        self._devices = list(devices)
+        self._devices, self._was_cached = list(devices), False
         # A callback is known to a program by its address.
         keeps = attempt and attempt.can_restart and not calls_host
         self._shelf = DistantShelf(attempt.shelf, attempt) if attempt and keeps else None
@@ -35,8 +35,12 @@ class KeptProgram:
     def compiled(self) -> jax.stages.Compiled:
         """To look at, which one process may do alone."""
         if self._compiled is None:
-            with _cluster.compiling():
-                self._compiled = self._lowered.compile()
+            jax.monitoring.register_event_listener(self._note)
+            try:
+                with _cluster.compiling():
+                    self._compiled = self._lowered.compile()
+            finally:
+                jax.monitoring.unregister_event_listener(self._note)
             self._lowered = self._lowered if self._shelf else None
         return self._compiled
 
@@ -46,6 +50,9 @@ class KeptProgram:
                 self._load_or_keep(self._shelf)
             self._shelf = self._lowered = None
         return self.compiled()
+
+    def _note(self, event: str, **details: object) -> None:
+        self._was_cached |= event == "/jax/compilation_cache/cache_hits"
 
     def _load_or_keep(self, shelf: DistantShelf) -> None:
         facts = [os.environ.get("XLA_FLAGS"), jax.process_index(), [[d.platform, d.id] for d in self._devices]]
@@ -60,6 +67,8 @@ class KeptProgram:
             )
             return
         compiled = self.compiled()
+        if self._was_cached:  # Written out again, such a program lacks its machine code. JAX's cache has it anyway.
+            return
         # JAX cannot write out every program, such as one that closes over a reference.
         with suppress(ValueError, NotImplementedError, TypeError, pickle.PicklingError, jax.errors.JaxRuntimeError):
             shelf.note(name, f"{marks[0][1]}\n".encode() + serialize_executable.serialize(compiled)[0])
