@@ -85,6 +85,7 @@ def test_a_wrong_kernel_fails_and_does_not_stop_the_other_checks(outcomes, monke
     assert found["embedding tables"][0]
 
 
+@pytest.mark.slow
 def test_a_wrong_collective_fails(outcomes, monkeypatch):
     right = lax.all_gather
     monkeypatch.setattr(

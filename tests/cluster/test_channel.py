@@ -228,6 +228,7 @@ ALONE = {
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the bytes")
 @pytest.mark.parametrize("work", [pytest.param(x, marks=pytest.mark.exhaustive) if x == "logs" else x for x in ALONE])
+@pytest.mark.slow
 def test_a_rank_that_works_alone_is_waited_for_until_it_hangs(work, monkeypatch):
     monkeypatch.setenv("MESHLOOM_STALL_TIMEOUT", "1")
     body = f"""

@@ -54,6 +54,7 @@ def children(pid):
     return [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
 
 
+@pytest.mark.slow
 def test_a_killed_rank_goes_on_from_memory_in_a_spare_that_compiles_nothing(tmp_path):
     with launcher(tmp_path, 0, "-n", 2, "--max-restarts", 2, "--", *HEALING, tmp_path) as process:
         wait_until(lambda: len(steps(tmp_path)) >= 36 and steps(tmp_path)[-1].number % 3 == 0)

@@ -52,10 +52,11 @@ def test_any_tile_that_is_read_from_disk_is_that_of_the_whole(kind, data):
     ("name", "kind", "mesh", "update"),
     [
         ("llama", "nf4", "data:2,model:3", "sharded"),
-        pytest.param("mixtral", "int8", "data:2,expert:2", "layerwise", marks=pytest.mark.slow),
-        pytest.param("gpt2", "nf4", "data:3,model:2", "layerwise", marks=pytest.mark.slow),
+        ("mixtral", "int8", "data:2,expert:2", "layerwise"),
+        ("gpt2", "nf4", "data:3,model:2", "layerwise"),
     ],
 )
+@pytest.mark.slow
 def test_adapters_train_as_beside_the_widened_weights(name, kind, mesh, update):
     if name == "gpt2":
         model = ml.models.GPT2(53, 32, 16, 2, 2, stacked=True)

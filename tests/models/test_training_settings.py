@@ -79,6 +79,7 @@ def test_stacking_and_recomputing_drop_the_same_values():
     ],
     ids=["bert", "gpt2", "pipeline"],
 )
+@pytest.mark.slow
 def test_dropout_in_microbatches_on_a_mesh_equals_one_device(model, mesh, layouts):
     def step(state, ids):
         params, key = state

@@ -28,6 +28,7 @@ def resume(command, hub, tmp_path):
 @pytest.mark.parametrize(
     ("out", "data"), [("whole", "chat.jsonl"), pytest.param("text", "notes.txt", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_tuning_run_has_the_losses_that_it_had_then_and_its_export_stops(resume, meshloom, tmp_path, out, data):
     recorded = losses(tmp_path / out)
     assert meshloom("checkpoint", "convert", tmp_path / out, tmp_path / "export").status == 0

@@ -21,6 +21,7 @@ def tune(command, folder, tmp_path):
     return lambda *more: command(write_lines(folder / "chat.jsonl", RECORDS), "--from", source, *SMALL, *more)
 
 
+@pytest.mark.slow
 def test_a_quantized_run_is_saved_so_resumes_and_exports_what_it_trained(tune, meshloom, tmp_path):
     out, again, export = (tmp_path / name for name in ("run", "again", "export"))
     result = tune("--out", out, "--quantize", "nf4", "--mesh", "data:2", "--save-every", 2, "--precision", "float32")

@@ -80,6 +80,7 @@ def figures(run):
         pytest.param("llama", None, {"mesh": "auto"}, marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.slow
 def test_dpo_has_the_formulas_losses_and_gradients(folder, tmp_path, kind, rank, options):
     source = write_model(tmp_path / kind, kind, **{"gpt2": {"dropout": 0.3}, "mistral": {"window": 9}}.get(kind, {}))
     run = ml.train(
@@ -107,6 +108,7 @@ def evenness(completion_ids, wanted, **_):
         pytest.param("mixtral", None, 0.5, "data:1,expert:2,model:3", marks=slow),
     ],
 )
+@pytest.mark.slow
 def test_grpo_has_the_formulas_losses_and_gradients_on_its_own_samples(folder, tmp_path, kind, rank, beta, mesh):
     source, calls = write_model(tmp_path / kind, kind), []
 

@@ -128,6 +128,7 @@ def test_a_run_that_has_lost_its_folder_logs_no_more(train, tmp_path, monkeypatc
     assert metrics(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_on_another_mesh_with_each_step_once(train, unbroken, copied):
     for checkpoint in checkpoints(copied)[1:]:
         shutil.rmtree(checkpoint)

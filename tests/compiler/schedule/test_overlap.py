@@ -75,8 +75,9 @@ def test_a_gather_and_a_reduce_scatter_become_rings():
 
 @pytest.mark.parametrize(
     ("mesh", "update"),
-    [("data:2,expert:2", "sharded"), pytest.param("data:1,expert:4,model:2", "layerwise", marks=pytest.mark.slow)],
+    [("data:2,expert:2", "sharded"), ("data:1,expert:4,model:2", "layerwise")],
 )
+@pytest.mark.slow
 def test_tokens_that_go_only_to_their_experts_give_the_values_of_one_device(mesh, update):
     model = ml.models.Llama(32, 8, 8, 2, 2, hidden=64, experts=4, stacked=True, remat=update == "layerwise")
     job = sgd(model.loss), model.init(jax.random.key(0)), np.random.default_rng(0).integers(0, 32, (2, 8, 7))
