@@ -39,7 +39,7 @@ class Outline:
     def trained_weights(self) -> int:
         return _count(jax.eval_shape(self._adapters, self.shapes)) if self.lora else self.weights
 
-    @property
+    @cached_property
     def frozen_bytes(self) -> int:
         if not (self.lora or self.has_reference):
             return 0

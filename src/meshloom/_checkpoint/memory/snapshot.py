@@ -9,10 +9,9 @@ from typing import TypedDict
 
 import jax
 import numpy as np
-import xxhash
 
 from meshloom._checkpoint.format import manifest
-from meshloom._checkpoint.format.arrays import as_bytes
+from meshloom._checkpoint.format.arrays import as_bytes, digest
 from meshloom._checkpoint.format.manifest import Manifest
 from meshloom._checkpoint.io.draft import chunks, draft
 from meshloom._checkpoint.io.parallel import Task, run_all, together
@@ -71,19 +70,17 @@ class Snapshot:
                     nullcontext(b"") if is_empty else mmap.mmap(self._file.fileno(), 0) as data,
                     memoryview(data) as view,
                 ):
-                    found = [
-                        (i, n, at, xxhash.xxh3_64_hexdigest(view[at : at + size])) for i, n, at, size in self._chunks
-                    ]
+                    found = [(i, n, at, digest(np.asarray(view[at : at + size]))) for i, n, at, size in self._chunks]
                 for shelf in shelves:
                     shelf.add(self._part, self._file)
             return found
 
         shares, arrays = together(f"shelving {self._part.snapshot}", shelve), self._manifest.arrays
         places: list[list[tuple[int, int]]] = [[] for _ in arrays]
-        for index, _, offset, digest, rank in sorted(
+        for index, _, offset, checksum, rank in sorted(
             (*chunk, rank) for rank, share in enumerate(shares) for chunk in share
         ):
-            arrays[index].digests.append(str(digest))
+            arrays[index].digests.append(str(checksum))
             places[index].append((rank, offset))
         extra = {"extra": self._manifest.extra, "places": places, "base": lineage["base"]}
         text = manifest.encode(replace(self._manifest, extra=extra)).decode()

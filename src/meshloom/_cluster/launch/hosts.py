@@ -49,7 +49,7 @@ class Hosts:
         """Why the others will not have this launcher."""
         self._settings, self._identity, self._index = settings, identity, settings.host_index
         self._addresses = {self._index: own["seat"]["address"]}
-        if settings.hosts > 1 and not settings.is_apart:
+        if settings.has_company:
             self._addresses[0] = settings.coordinator or ""
         self._heard: dict[int, tuple[Member, float]] = {}
         self._failures: dict[int, bool] = {}

@@ -18,7 +18,17 @@ from meshloom._cluster.launch import account, leader
 from meshloom._cluster.launch.bench import Bench
 from meshloom._cluster.launch.group import POLL_SECONDS, STOPPING, Group
 from meshloom._cluster.launch.hosts import Hosts, listen_for_hosts
-from meshloom._cluster.launch.messages import Member, Order, Outcome, Seat, Start, count_of, is_running
+from meshloom._cluster.launch.messages import (
+    Member,
+    Order,
+    Outcome,
+    Seat,
+    Start,
+    count_of,
+    has_joined,
+    is_running,
+    is_seated,
+)
 from meshloom._cluster.launch.output import Relay
 from meshloom._cluster.launch.settings import Launch
 from meshloom._cluster.launch.spares import Spares
@@ -53,8 +63,7 @@ class _Launcher:
 
         self._shelf_address = f"@meshloom-{self._name}" if sys.platform == "linux" else str(self._folder / "shelf")
         listeners, address = [link.listen_locally(self._shelf_address)], f"{wire.LOOPBACK}:1"
-        self._has_company = settings.hosts > 1 and not settings.is_apart
-        if self._has_company:
+        if settings.has_company:
             listener, address = listen_for_hosts(settings)
             listeners.append(listener)
         self._host = wire.parse_address(address)[0]
@@ -85,7 +94,8 @@ class _Launcher:
                 return self._end(1, f"the job failed: {self._hosts.refusal}")
             if "end" in order:
                 return self._end(*order["end"])
-            if (start := order.get("start")) and self._is_due(start):
+            start, own = order.get("start"), self._hosts.own
+            if start and is_seated(own, start) and not has_joined(own, start):
                 ended, is_interrupted = self._attempt(start)
                 if is_interrupted:
                     self._hosts.tell(outcome=ended | {"kind": "left"})
@@ -109,11 +119,6 @@ class _Launcher:
             order = leader.decide(self._settings, view, hosts.own["order"], time.monotonic() - self._idle_since)
         hosts.tell(order=order)
         return hosts.order()
-
-    def _is_due(self, start: Start) -> bool:
-        last = self._hosts.own["start"]
-        is_seated = any(seat["launcher"] == self._name and seat["places"] for seat in start["seats"])
-        return is_seated and (last is None or last["name"] != start["name"])
 
     def _attempt(self, start: Start) -> tuple[Outcome, bool]:
         """How it ended here, and whether the launcher was told to stop."""
@@ -196,7 +201,7 @@ class _Launcher:
             self._say(account.summary(spent))
         self._say([message] * bool(message))
         deadline = time.monotonic() + _FAREWELL_SECONDS + 2 * self._hosts.pause()
-        while self._has_company and not self._hosts.have_heard_of_the_end() and time.monotonic() < deadline:
+        while self._settings.has_company and not self._hosts.have_heard_of_the_end() and time.monotonic() < deadline:
             time.sleep(POLL_SECONDS)
         return status
 

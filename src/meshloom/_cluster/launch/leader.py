@@ -6,7 +6,18 @@ from dataclasses import dataclass, field
 from meshloom._cluster import wire
 from meshloom._cluster.identity import token
 from meshloom._cluster.launch.account import with_loss
-from meshloom._cluster.launch.messages import Member, Order, Outcome, Seat, Start, count_of, is_running, outcome
+from meshloom._cluster.launch.messages import (
+    Member,
+    Order,
+    Outcome,
+    Seat,
+    Start,
+    count_of,
+    has_joined,
+    is_running,
+    is_seated,
+    outcome,
+)
 from meshloom._cluster.launch.settings import Launch
 
 _STARTUP_RETRIES = 2
@@ -32,7 +43,7 @@ def decide(settings: Launch, view: View, last: Order, idle_seconds: float) -> Or
     """`idle_seconds` is how long no member has run anything."""
     running = {start["name"]: start for member in view.members if is_running(member) and (start := member["start"])}
     ordered = last.get("start")
-    if ordered and any(_is_seated(member, ordered) and not _has_joined(member, ordered) for member in view.members):
+    if ordered and any(is_seated(member, ordered) and not has_joined(member, ordered) for member in view.members):
         running[ordered["name"]] = ordered
     if not running:
         return _next_order(settings, view, idle_seconds)
@@ -145,13 +156,13 @@ def _cause(settings: Launch, view: View, start: Start, *, is_ordered: bool) -> O
         last_word, member = view.lost.get(index), members.get(index)
         if not ranks:
             continue
-        if last_word and _has_joined(last_word, start) and (said := last_word["outcome"]) and said["kind"] == "left":
+        if last_word and has_joined(last_word, start) and (said := last_word["outcome"]) and said["kind"] == "left":
             # Its signal may have stopped every rank, with no error.
             if settings.min_processes or not is_finished:
                 return outcome("left", f"{host} was told to stop", 1)
-        elif (index in view.lost or (member and not _is_seated(member, start))) and not is_finished:
+        elif (index in view.lost or (member and not is_seated(member, start))) and not is_finished:
             return outcome("lost", f"{host} was lost", 1)
-        elif member and _is_seated(member, start) and not _has_joined(member, start) and not is_ordered:
+        elif member and is_seated(member, start) and not has_joined(member, start) and not is_ordered:
             found.append(outcome("transient", f"{host} did not start with the others", 1))
     return min(found, key=_innocence, default=outcome("finished", "", 0))
 
@@ -170,7 +181,7 @@ def _innocence(ended: Outcome) -> tuple[bool, ...]:
 
 
 def _outcomes(view: View, start: Start) -> list[Outcome]:
-    return [ended for member in view.members if _has_joined(member, start) and (ended := member["outcome"])]
+    return [ended for member in view.members if has_joined(member, start) and (ended := member["outcome"])]
 
 
 def _seniority(member: Member) -> tuple[bool, int, int]:
@@ -204,11 +215,3 @@ def _coordinator(settings: Launch, view: View, seats: list[Seat]) -> str:
 
 def _places(seats: list[Seat]) -> set[tuple[str, int]]:
     return {(seat["launcher"], place) for seat in seats for place in seat["places"]}
-
-
-def _is_seated(member: Member, start: Start) -> bool:
-    return any(seat["launcher"] == member["seat"]["launcher"] and seat["places"] for seat in start["seats"])
-
-
-def _has_joined(member: Member, start: Start) -> bool:
-    return member["start"] is not None and member["start"]["name"] == start["name"]

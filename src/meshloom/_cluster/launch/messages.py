@@ -87,3 +87,11 @@ def is_running(member: Member) -> bool:
 
 def outcome(kind: str, message: str, status: int, *, is_own: bool = False, has_stepped: bool = False) -> Outcome:
     return Outcome(kind=kind, message=message, status=status, is_own=is_own, has_stepped=has_stepped)
+
+
+def is_seated(member: Member, start: Start) -> bool:
+    return any(seat["launcher"] == member["seat"]["launcher"] and seat["places"] for seat in start["seats"])
+
+
+def has_joined(member: Member, start: Start) -> bool:
+    return member["start"] is not None and member["start"]["name"] == start["name"]

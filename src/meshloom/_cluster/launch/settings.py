@@ -44,6 +44,10 @@ class Launch:
         """Launchers that never restart need not talk."""
         return self.hosts > 1 and not self.max_restarts
 
+    @property
+    def has_company(self) -> bool:
+        return self.hosts > 1 and not self.is_apart
+
     def check(self) -> None:
         if self.host_index >= self.hosts:
             raise ValueError(f"--host-index is {self.host_index}, but must be below --hosts, {self.hosts}")

@@ -39,7 +39,7 @@ def kernels_for(platform: str, operands: Operands, band: Band) -> Kernels:
     (_, queries, _, size), dtype = operands.q.shape, operands.q.dtype.name
     warnings.warn(
         f"Attention has no fused kernel here for {dtype} heads of {size} on {queries} tokens, so it runs in blocks of "
-        f"plain JAX, which are right but several times slower. {_REMEDIES[backend.attention]}",
+        f"plain JAX, which are right but slower. {_REMEDIES[backend.attention]}",
         RuntimeWarning,
         stacklevel=1,
     )
