@@ -94,9 +94,15 @@ def test_a_saved_plan_runs_as_planned_and_equals_one_device(plan, tmp_path):
         assert (report.peak_bytes, report.collectives) == (candidate.peak_bytes, candidate.collectives)
 
 
-def test_a_plan_of_the_first_release_loads_prints_and_runs():
-    old = ml.Plan.load(Path(__file__).parent.parent / "data" / "plans" / "version-1.json")
-    assert old.best.arithmetic_seconds is None and "data:4,model:2" in str(old) and "<svg" in old._repr_html_()
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_a_plan_of_each_version_loads_prints_and_runs(version):
+    old = ml.Plan.load(Path(__file__).parent.parent / "data" / "plans" / f"version-{version}.json")
+    assert old.best.interleave == (1 if version < 3 else None)
+    assert (
+        (old.best.arithmetic_seconds is None) == (version == 1)
+        and "data:4,model:2" in str(old)
+        and "<svg" in old._repr_html_()
+    )
     loop = ml.Loop(step, make_state(), plan=old)
     value = loop.step(BATCH)
     assert_trees_close((loop.state, value[None]), on_one_device(step, make_state(), [BATCH]))

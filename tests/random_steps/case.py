@@ -88,6 +88,9 @@ class Case:
             options["state_axis"] = choose.choice(axes)
         return options
 
+    def loop(self, weights, batch, options):
+        return ml.Loop(self.step, weights, mesh=self.mesh, **options)
+
     def on_one_device(self, weights, batch, records):
         file = records and records / f"{self.seed}-{self.dtype}.pickle"
         if file and file.exists():
@@ -103,7 +106,7 @@ class Case:
         expected = self.on_one_device(weights, batch, records)
         options, self.on_mesh = self.options(weights), True
         self.description = f"seed {self.seed}: {self.mesh}, {self.shape}, {list(self.used.values())}, {options}"
-        loop = ml.Loop(self.step, weights, mesh=self.mesh, **options)
+        loop = self.loop(weights, batch, options)
         metrics = jax.device_get(loop.step(batch))
         self.on_mesh = False
         noise = self.noise(weights, batch, expected)

@@ -1,5 +1,7 @@
 """A random step whose layers are stacked and split over stages, with random operations before, in and after them."""
 
+import sys
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -18,6 +20,10 @@ class Pipeline(Case):
         self.mesh, self.microbatches = ml.Mesh(choose.choice(MESHES)), choose.choice([1, 2, 3, 5])
         self.layers, self.backwards, self.remat = choose.randint(2, 6), choose.random() < 0.2, choose.random() < 0.3
         self.uses = {use for use in ("tied", "skip", "context", "extras", "shared") if choose.random() < 0.4}
+        self.interleave, stages = None, self.mesh.shape["stage"]
+        if self.seed % 2:
+            self.interleave = choose.choice([2, 2, 3])
+            self.layers, self.microbatches = self.interleave * stages * choose.randint(1, 2), choose.randint(2, 6)
 
     def forward(self, weights, x, zero):
         def part(name, own):
@@ -47,3 +53,15 @@ class Pipeline(Case):
         if self.choose.random() < 0.9:
             options |= {"batch_axis": "data", "batch_layouts": None, "state_axis": None}
         return options
+
+    def loop(self, weights, batch, options):
+        """Some of these steps make no pipeline, and so cannot be interleaved."""
+        loop = ml.Loop(self.step, weights, mesh=self.mesh, interleave=self.interleave, **options)
+        try:
+            loop.explain(batch)
+        except ValueError as error:
+            if "Cannot interleave" not in str(error):
+                raise
+            print(f"Seed {self.seed}: {error}", file=sys.stderr)
+            return super().loop(weights, batch, options)
+        return loop

@@ -35,4 +35,5 @@ class MeshAxes:
         return spans_hosts(self.mesh)
 
     def placement(self, format: Format) -> Placement:
-        return Placement(tuple(tuple(axis for axis in axes if axis in self.sizes) for axes in format.spec))
+        where = Placement(tuple(tuple(axis for axis in axes if axis in self.sizes) for axes in format.spec))
+        return where if format.rounds == 1 else where.with_dim(0, (format.rounds, *where.dims[0]))

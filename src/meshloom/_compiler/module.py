@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from meshloom._base.paths import quoted
 from meshloom._compiler.axes import MeshAxes
@@ -31,6 +31,15 @@ class Port:
         return quoted(self.leaf, "the input") if self.leaf else "an input"
 
 
+class Pipeline(NamedTuple):
+    """A stack of layers that microbatches flow through."""
+
+    axes: tuple[str, ...]
+    layers: int
+    rounds: int
+    microbatches: int
+
+
 @dataclass(eq=False)
 class Module:
     graph: Graph
@@ -55,6 +64,7 @@ class Module:
     errors: Any = None
     bubble: float | None = None
     """If there are stages, the share of their time that they wait, at worst."""
+    pipelines: list[Pipeline] = field(default_factory=list)
     collectives: list[Labelled] = field(default_factory=list)
     """By the number in their label."""
     seconds: dict[str, float] = field(default_factory=dict)

@@ -46,7 +46,7 @@ def _choose(format: Format, strategy: Strategy, tiny: int, whole: bool) -> Stora
     if reason := _why_whole(format, strategy, tiny, whole):
         return Storage(format, reason if own.isdisjoint(strategy.state_axes) else None, stored)
     # A scan takes a layer at a time from the first dimension, so each replica needs a piece of every layer.
-    skip = int(strategy.update == "layerwise" and len(format.shape) > 1)
+    skip = int((strategy.update == "layerwise" or format.rounds > 1) and len(format.shape) > 1)
     spec = _with_axes(format.shape, format.spec, format.mesh.shape, missing, skip) if missing else format.spec
     return Storage(replace(format, spec=spec), None, stored.union(missing))
 
@@ -62,7 +62,8 @@ def _why_whole(format: Format, strategy: Strategy, tiny: int, whole: bool) -> st
         return "a PRNG key"
     if format.total_bytes <= format.dtype.itemsize:
         return "a scalar" if format.total_bytes else "empty"
-    return "too small to be worth splitting" if format.total_bytes <= tiny else None
+    is_tiny = format.total_bytes <= tiny or (format.rounds > 1 and len(format.shape) == 1)
+    return "too small to be worth splitting" if is_tiny else None
 
 
 def _with_axes(shape: tuple[int, ...], spec: Spec, sizes: Mapping[str, int], axes: tuple[str, ...], skip: int) -> Spec:

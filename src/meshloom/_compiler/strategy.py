@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, singledispatch
 from typing import Any
 
+from meshloom._base.counts import is_integer
 from meshloom._compiler.axes import MeshAxes
 from meshloom._layout.mesh import Mesh
 from meshloom._layout.patterns import axes_named, batch_axes_of, batch_patterns, layouts_of_batch, read_axes
@@ -29,11 +30,14 @@ class Options:
     state_axis: str | Sequence[str] | None = None
     frozen: str = "sharded"
     recompute: str | None = None
+    interleave: int | None = None
 
     def __post_init__(self) -> None:
         for name, known in (("update", UPDATES), ("frozen", FROZEN), ("recompute", RECOMPUTE)):
             if getattr(self, name) not in known:
                 raise ValueError(f"{name} is one of {known}, not {getattr(self, name)!r}.")
+        if self.interleave is not None and not (is_integer(self.interleave) and self.interleave > 0):
+            raise ValueError(f"interleave is a whole number from 1 up, or None to choose, not {self.interleave!r}.")
         if self.state_axis is not None and self.update == "replicated":
             raise ValueError('update="replicated" keeps the state whole, so it takes no state_axis. Give only one.')
 

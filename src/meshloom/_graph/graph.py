@@ -131,6 +131,16 @@ class Node:
         return _UNKNOWN_TRIPS if self.name == "while" else self.params.get("length", 1)
 
     @property
+    def rounds(self) -> int:
+        """For a scan with stages, how many separate runs of its slices each stage has."""
+        return self.params.get("rounds", 1) if self.stages else 1
+
+    @property
+    def along(self) -> tuple[str | int, ...]:
+        """For a scan, how the first dimension of its stacks is placed."""
+        return self.stages if self.rounds == 1 else (self.rounds, *self.stages)
+
+    @property
     def deciders(self) -> list[Value]:
         """The values that pick a branch, or end a loop."""
         return self.inputs if self.name == "cond" else self.bodies[0].outputs if self.name == "while" else []

@@ -64,9 +64,13 @@ def _passing(node: Node) -> tuple[Callable[..., list[Any]], Callable[..., list[A
 
 def _scan(node: Node, inputs: list[Any], known: dict[Value, Any]) -> list[Any]:
     (pack, unpack), graph = _passing(node), node.bodies[0]
+    own = graph.own_values()
+    read = [x.inputs[0] for x in graph.nodes if x.name == "dynamic_slice" and x.inputs[0] not in own]
+    packed = pack(_arrays(read, known))
 
     def body(carries: list[Any], slices: list[Any]) -> tuple[list[Any], list[Any]]:
-        results = pack(replay(graph, unpack([*carries, *slices], graph.inputs), known))
+        inner = known | dict(zip(read, unpack(packed, read), strict=True)) if read else known
+        results = pack(replay(graph, unpack([*carries, *slices], graph.inputs), inner))
         return results[: node.carries], results[node.carries :]
 
     inputs, options = pack(inputs), {key: node.params[key] for key in ("length", "reverse", "unroll")}

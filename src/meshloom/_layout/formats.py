@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 
 from meshloom import _cluster
 from meshloom._layout.lazy import Lazy, release
-from meshloom._layout.tiles import clip
+from meshloom._layout.tiles import clip, runs_of
 
 Spec = tuple[tuple[str, ...], ...]
 """For each dimension, the mesh axes that split it, major first."""
@@ -105,6 +105,8 @@ class Format:
     spec: Spec
     memory: str | None = None
     """The kind of host memory that holds the buffer, or None for the devices' own."""
+    rounds: int = 1
+    """Over 1, the first dimension is dealt out to the tiles in so many rounds, which divide it evenly."""
 
     @classmethod
     def whole(cls, shape: tuple[int, ...], dtype: Any, mesh: jax.sharding.Mesh) -> "Format":
@@ -157,6 +159,7 @@ class Format:
         """Whether `value` can serve as its own buffer, with no copy."""
         return (
             isinstance(value, jax.Array)
+            and self.rounds == 1
             and (value.shape, value.dtype) == (self.stored.shape, self.stored.dtype)
             and value.sharding.is_equivalent_to(self.sharding, value.ndim)
         )
@@ -171,11 +174,13 @@ class Format:
         if self.stored.shape != bits.shape:
             gaps = [(0, full - size, 0) for full, size in zip(self.stored.shape, bits.shape, strict=True)]
             bits = lax.pad(self._constrain(bits), np.zeros((), bits.dtype), gaps)
-        return bits
+        return _swapped(self._constrain(bits), self.rounds, self.parts[0]) if self.rounds > 1 else bits
 
     def unpack(self, buffer: jax.Array) -> jax.Array:
         """Traced: a buffer as its value."""
         buffer = self.on_devices(buffer)
+        if self.rounds > 1:
+            buffer = self._constrain(_swapped(buffer, self.parts[0], self.rounds))
         if buffer.shape != self.bits.shape:
             buffer = self._constrain(lax.slice(buffer, (0,) * buffer.ndim, self.bits.shape))
         return from_bits(buffer, self.dtype)
@@ -198,12 +203,12 @@ class Format:
         tiles: dict[Any, np.ndarray] = {}
 
         def tile(index: Any) -> np.ndarray:
-            index = clip(index, self.bits.shape)
             key = tuple((part.start, part.stop) for part in index)
             if key not in tiles:
-                piece = np.asarray(read(index))
                 tiles[key] = np.zeros(self.tile_shape, self.bits.dtype)
-                tiles[key][tuple(slice(size) for size in piece.shape)] = piece
+                for box, part in runs_of(index, tiles[key], self.bits.shape, self.rounds):
+                    piece = np.asarray(read(box))
+                    part[tuple(map(slice, piece.shape))] = piece
             return tiles[key]
 
         return jax.make_array_from_callback(self.stored.shape, self.sharding, tile, dtype=self.bits.dtype)
@@ -217,13 +222,13 @@ class Format:
     def get(self, buffer: jax.Array) -> Any:
         """A host copy of the value. On several hosts every process must call this."""
         if not buffer.is_fully_addressable and not buffer.is_fully_replicated:
-            unpadded = tuple(slice(size) for size in self.bits.shape)
-            return from_bits(_gather_across_hosts(buffer)[unpadded], self.dtype)
+            host = _gather_across_hosts(buffer)[tuple(map(slice, self.bits.shape))]
+            return from_bits(_swapped(host, self.parts[0], self.rounds) if self.rounds > 1 else host, self.dtype)
         host = np.empty(self.bits.shape, self.bits.dtype)
         for shard in buffer.addressable_shards:
             if shard.replica_id == 0 or not buffer.is_fully_addressable:
-                index = clip(shard.index, self.bits.shape)
-                host[index] = np.asarray(shard.data)[tuple(slice(part.stop - part.start) for part in index)]
+                for box, tile in runs_of(shard.index, np.asarray(shard.data), self.bits.shape, self.rounds):
+                    host[box] = tile[tuple(slice(part.stop - part.start) for part in box)]
         return from_bits(host, self.dtype)
 
     def _constrain(self, bits: jax.Array) -> jax.Array:
@@ -274,6 +279,13 @@ def format_of(placed: Placed) -> Format:
 
 def spans_hosts(mesh: jax.sharding.Mesh) -> bool:
     return len({device.process_index for device in mesh.devices.flat}) > 1
+
+
+def _swapped(array: Any, major: int, minor: int) -> Any:
+    """With the runs of its first dimension, which are `major` by `minor`, in the other order."""
+    return (
+        array.reshape(major, minor, len(array) // (major * minor), *array.shape[1:]).swapaxes(0, 1).reshape(array.shape)
+    )
 
 
 def _gather_across_hosts(array: jax.Array) -> np.ndarray:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from meshloom._base.axes import MAX_DEVICES, product_text
 from meshloom._base.counts import is_integer
+from meshloom._layout.lazy import Index
 
 
 def tile_slices(shape: Sequence[int], counts: Sequence[int], tile: Sequence[int]) -> tuple[slice, ...]:
@@ -24,6 +25,15 @@ def tile_slices(shape: Sequence[int], counts: Sequence[int], tile: Sequence[int]
 def clip(index: tuple[slice, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
     """The part of a device's tile that is not padding, with explicit bounds."""
     return tuple(slice(*part.indices(size)[:2]) for part, size in zip(index, shape, strict=True))
+
+
+def runs_of(index: Index, tile: np.ndarray, shape: tuple[int, ...], rounds: int) -> list[tuple[Index, np.ndarray]]:
+    """The boxes of an array that a device's tile holds, one for each round, with the parts of the tile they are in."""
+    if rounds == 1:
+        return [(clip(index, shape), tile)]
+    rows, *rest = clip(index, shape)
+    starts = range(rows.start // rounds, shape[0], shape[0] // rounds)
+    return [((slice(start, start + len(x)), *rest), x) for start, x in zip(starts, np.split(tile, rounds), strict=True)]
 
 
 def partition(array: ArrayLike, dims: Sequence[int] | None) -> list[np.ndarray]:

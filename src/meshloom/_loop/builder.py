@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import jax
@@ -19,6 +20,7 @@ from meshloom._layout.formats import Format
 from meshloom._layout.mesh import trace_on
 from meshloom._loop.changes import NumbersChange, write_step
 from meshloom._loop.held import HeldState
+from meshloom._loop.interleaving import interleaved
 from meshloom._loop.sources import read_state
 from meshloom._loop.steps import Steps
 from meshloom._ops.microbatches.accumulate import Override, overriding
@@ -70,7 +72,8 @@ class Builder:
             traced = self.trace_step(batch)
             if self.strategy.frozen == "gathered":
                 self.held.keep_gathered(find_unchanged(Reader(to_run=False).read(traced.jaxpr)))
-            steps = self.build(Draft(traced, ports))
+            build = partial(self.build, Draft(traced, ports))
+            steps = interleaved(self.held, self.strategy, build, lambda steps: steps.program.step)
         written = (steps.program.cells[i] for i in steps.program.written)
         self.held.writes_outside |= any(cell not in self.held.storage for cell in written)
         return steps

@@ -78,12 +78,12 @@ class HeldState:
         self.storage: dict[Cell, Storage] = {}
         for (i, array), storage in zip(arrays.items(), choose_storage(asked, whole, strategy), strict=True):
             self._adopt(self.leaves[i], array, storage)
-        self._gatherable = {
-            cell: (self.storage[cell], format)
-            for i, format in zip(arrays, asked, strict=True)
-            if (cell := self.leaves[i].cell) and self.storage[cell].format != format
-        }
-        """The cells that no program has changed yet, with their sharded storage and the format of their layout."""
+        self._layouts = [cell for i in arrays if (cell := self.leaves[i].cell)], asked, whole
+        """For each array: its cell, the format that its layout asks for, and whether it is to stay whole."""
+        self._unchanged: set[Cell] | None = None
+        """With frozen="gathered", the cells that no program has changed yet."""
+        self.rounds: dict[tuple[tuple[str, ...], int], int] = {}
+        """For the axes on a leaf's first dimension and its length, in how many rounds it is interleaved."""
         for leaf in self.leaves:
             leaf.contents = hidden_values(leaf.given) if leaf.cell is None else {}
         self.version = 0
@@ -158,12 +158,26 @@ class HeldState:
 
     def keep_gathered(self, unchanged: Container[int]) -> None:
         """Stop sharding the cells at these positions. One that any program changes stays sharded for good."""
-        for position, cell in enumerate(self.storage):
-            if cell in self._gatherable:
-                sharded, asked = self._gatherable[cell] if position in unchanged else self._gatherable.pop(cell)
-                storage = gathered_storage(asked, self._strategy) if position in unchanged else sharded
-                self.version += storage != self.storage[cell]
-                self.storage[cell] = storage
+        cells = {cell for position, cell in enumerate(self.storage) if position in unchanged}
+        self._unchanged = cells if self._unchanged is None else cells & self._unchanged
+        self._choose_again()
+
+    def interleave(self, rounds: dict[tuple[tuple[str, ...], int], int]) -> None:
+        self.rounds = rounds
+        self._choose_again()
+
+    def _choose_again(self) -> None:
+        def dealt(format: Format) -> Format:
+            axes = tuple(axis for axis in format.spec[0] if format.mesh.shape[axis] > 1) if format.shape else ()
+            return replace(format, rounds=self.rounds.get((axes, format.shape[0]), 1)) if axes else format
+
+        (cells, asked, whole), chosen = self._layouts, dict[Cell, Storage]()
+        asked = list(map(dealt, asked))
+        for cell, format, storage in zip(cells, asked, choose_storage(asked, whole, self._strategy), strict=True):
+            is_gathered = cell in (self._unchanged or ()) and storage.format != format
+            chosen.setdefault(cell, gathered_storage(format, self._strategy) if is_gathered else storage)
+        self.version += any(storage != self.storage[cell] for cell, storage in chosen.items())
+        self.storage |= chosen
 
     def storage_of(self, cells: Sequence[Cell]) -> list[tuple[str, Storage]]:
         """The path and storage of the state's cells, and of those of variables that the step closes over."""

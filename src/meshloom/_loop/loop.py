@@ -49,8 +49,10 @@ class Loop(StateKeeper):
         batch_layouts: Layouts for the leaves of a batch that are not to be split on their first dimension alone.
         state_axis: The axis or axes that the state is sharded over. The default is all that split the batch.
         frozen: "gathered" keeps the leaves that the step never changes gathered between steps.
+        interleave: How many times a microbatch goes round the stages of a pipeline, which divides the bubble by about
+            that. The default is 2 where the layers and the microbatches divide evenly, and otherwise 1.
         plan: A `meshloom.Plan`, or one of its candidates, in place of `mesh`, `layouts`, `dims`, `update` and `frozen`.
-            It also has a `batch_axis`, `batch_layouts` and `state_axis`, for those that are not given.
+            It also has a `batch_axis`, `batch_layouts`, `state_axis` and `interleave`, for those that are not given.
 
     Raises:
         TypeError: If `step`, `mesh` or `plan` is of the wrong kind.
@@ -85,6 +87,7 @@ class Loop(StateKeeper):
         batch_layouts: Layouts = None,
         state_axis: str | tuple[str, ...] | None = None,
         frozen: str = "sharded",
+        interleave: int | None = None,
         plan: object = None,
     ) -> None:
         if plan is not None and (mesh, layouts, dims, update, frozen) != (None, None, None, "sharded", "sharded"):
@@ -99,6 +102,7 @@ class Loop(StateKeeper):
                 mesh or _default_mesh(batch_axis), update=update, layouts=layouts, dims=dims, frozen=frozen
             )
         given: dict[str, Any] = {"batch_axis": batch_axis, "batch_layouts": batch_layouts, "state_axis": state_axis}
+        given["interleave"] = interleave
         strategy = replace(strategy, **{name: value for name, value in given.items() if value is not None})
         super().__init__(step, state, strategy)
         self._latest: Steps | None = None

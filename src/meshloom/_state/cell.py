@@ -187,6 +187,7 @@ def moved(format: Format, mesh: jax.sharding.Mesh) -> Format:
     """The nearest format on `mesh`. What was split stays split."""
     if format.mesh == mesh:
         return format
+    format = dataclasses.replace(format, rounds=1)
     if same_devices(format.mesh, mesh) and (same := translate(format.spec, format.mesh.shape, mesh.shape)) is not None:
         return dataclasses.replace(format, mesh=mesh, spec=same)
     spec = [tuple(axis for axis in axes if axis in mesh.shape) for axes in format.spec]
@@ -205,6 +206,7 @@ def _unpadded(format: Format) -> Format | None:
 
     An axis that does not divide its own dimension moves to one that it does divide.
     """
+    format = dataclasses.replace(format, rounds=1)
     if not format.is_padded:
         return format
     left = list(format.shape)

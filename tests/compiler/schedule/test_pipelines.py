@@ -13,66 +13,20 @@ from hypothesis import strategies as st
 from jax import lax
 from jobs import draw, training
 from oracle import assert_equal_to_one_device, assert_trees_close, on_one_device, planned_and_compiled
+from pipeline_jobs import (
+    STAGED,
+    accumulating,
+    language_batches,
+    language_job,
+    layer,
+    regression_loss,
+    sent_between_stages,
+    stack,
+)
 from processes import launch, records
 
 import meshloom as ml
 from meshloom._compiler.strategy import Strategy
-
-STAGED = {"layers": ("stage",)}
-
-
-def stack(layers, width=8, hidden=12, seed=0):
-    return {"up": draw(seed, layers, width, hidden) / 3, "down": draw(seed + 1, layers, hidden, width) / 3}
-
-
-def layer(x, w):
-    return x + jnp.tanh(x @ w["up"]) @ w["down"], None
-
-
-def regression_loss(params, x):
-    return jnp.mean(jnp.sin(lax.scan(layer, x, params["layers"])[0]))
-
-
-def accumulating(loss, params, microbatches, optimizer=None, **options):
-    optimizer = optimizer or optax.sgd(0.1, momentum=0.9)
-
-    def step(state, batch):
-        value, grads = ml.accumulate(loss, state["params"], batch, microbatches=microbatches, **options)
-        updates, slots = optimizer.update(grads, state["slots"], state["params"])
-        return {"params": optax.apply_updates(state["params"], updates), "slots": slots}, value
-
-    return step, {"params": params, "slots": optimizer.init(params)}
-
-
-def language_job(layers, microbatches, *, dropout=True, remat=False):
-    """A tied table, dropout, a loss for each layer, a weight that all layers share, and weighted microbatches."""
-    params = {"table": draw(2, 37, 8) / 3, "layers": stack(layers), "gain": 1 + draw(3, 8) / 9}
-
-    def loss(params, batch):
-        ids, mask = batch["ids"], batch["ids"] % 5 > 0
-
-        def block(x, own):
-            w, key = own
-            y = layer(x * params["gain"], w)[0] * mask[..., None]
-            return (y * jax.random.bernoulli(key, 0.8, y.shape) if dropout else y), jnp.mean(y**2)
-
-        keys = jax.random.split(batch["key"], layers)
-        x, extras = lax.scan(jax.checkpoint(block) if remat else block, params["table"][ids], (params["layers"], keys))
-        losses = optax.softmax_cross_entropy_with_integer_labels(x @ params["table"].T, jnp.roll(ids, 1, 1))
-        count = (mask & (losses < 1e9)).sum()
-        return (losses * mask).sum() / count + 0.1 * extras.mean(), count, {"by_layer": extras}
-
-    optimizer = optax.chain(optax.clip_by_global_norm(0.5), optax.sgd(0.3, momentum=0.9))
-    return accumulating(loss, params, microbatches, optimizer, weighted=True, has_aux=True, independent=True)
-
-
-def language_batches(rows):
-    ids = np.random.default_rng(0).integers(0, 37, (2, rows, 6), np.int32)
-    return [{"ids": each, "key": jax.random.key(i)} for i, each in enumerate(ids)]
-
-
-def sent_between_stages(report):
-    return [c for c in report.collectives if "stage" in c.axes]
 
 
 @pytest.mark.newest
@@ -106,6 +60,7 @@ def test_a_pipeline_across_processes_equals_one_device(mesh, processes, devices,
     )
     assert result.returncode == 0, result.stderr
     assert records(result.stdout, "bubble") == [pytest.approx((stages - 1) / (stages + 2))] * processes
+    assert records(result.stdout, "interleaved") == [pytest.approx((stages - 1) / (3 * stages - 1))] * processes
 
 
 @settings(max_examples=6)
@@ -115,7 +70,8 @@ def test_any_counts_of_stages_layers_and_microbatches(stages, layers, microbatch
         return jnp.mean(jnp.sin(lax.scan(layer, x, params["layers"], reverse=backwards)[0]))
 
     step, state = accumulating(loss, {"layers": stack(layers)}, microbatches)
-    report = assert_equal_to_one_device(step, state, [draw(0, 2 * microbatches, 8)], f"stage:{stages}", layouts=STAGED)
+    options = {"layouts": STAGED, "interleave": 1}
+    report = assert_equal_to_one_device(step, state, [draw(0, 2 * microbatches, 8)], f"stage:{stages}", **options)
     assert report.bubble == pytest.approx((stages - 1) / (microbatches + stages - 1))
 
 

@@ -168,14 +168,16 @@ def test_replicas_beyond_the_rows_save_nothing_and_recomputing_costs_its_product
     assert seconds("data:4", recompute="all") == pytest.approx(seconds("data:4") * 7 / 6)
 
 
-@pytest.mark.parametrize(("stages", "microbatches"), [(2, 4), (4, 8)])
-def test_a_pipeline_pays_for_its_bubble(stages, microbatches):
+@pytest.mark.parametrize(("stages", "microbatches", "rounds"), [(2, 4, 1), (4, 8, 1), (2, 4, 2)])
+def test_a_pipeline_pays_for_its_bubble(stages, microbatches, rounds):
     problem = traced(*scanned(4, 8))
     alone = problem.price(Strategy(ml.Mesh("data:1"), microbatches=1), ONLY_ARITHMETIC)
-    staged = Strategy(ml.Mesh({"stage": stages}), microbatches=microbatches, layouts={"*": ("stage",)})
+    staged = Strategy(
+        ml.Mesh({"stage": stages}), microbatches=microbatches, layouts={"*": ("stage",)}, interleave=rounds
+    )
     found = problem.price(staged, ONLY_ARITHMETIC)
     assert alone.bubble == 0 and found.arithmetic == pytest.approx(alone.arithmetic / stages)
-    assert found.bubble / found.seconds == pytest.approx((stages - 1) / (microbatches + stages - 1))
+    assert found.bubble / found.seconds == pytest.approx((stages - 1) / (rounds * microbatches + stages - 1))
 
 
 @pytest.mark.parametrize(

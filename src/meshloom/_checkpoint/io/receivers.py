@@ -17,7 +17,7 @@ from meshloom._checkpoint.format.manifest import Entry
 from meshloom._checkpoint.holders import MutableArray
 from meshloom._checkpoint.io.leaves import is_python_number
 from meshloom._layout.formats import Format, Placed, abstract_bits, buffer_of, format_of, from_bits, is_key
-from meshloom._layout.tiles import clip
+from meshloom._layout.tiles import runs_of
 
 # A CPU device adopts memory that is aligned so, and copies any other.
 _ALIGNMENT = 64
@@ -35,6 +35,7 @@ class Receiver:
     python_number: bool = False
     values: Any = None
     """For a leaf that may be larger than what was saved: its present buffer, whose values stay in the rest."""
+    rounds: int = 1
 
     @property
     def spans_processes(self) -> bool:
@@ -77,14 +78,12 @@ class Receiver:
             host = np.empty(self.shape, self.dtype) if self.values is None else np.array(self.values)
             return [(grid.whole(saved), host)], lambda: self.wrap(host)
         shape, sharding = self.buffer.shape, self.buffer.sharding
-        boxes: dict[Any, grid.Box] = {}
-        owners = {}
+        indices, owners = {}, {}
         for device, index in sharding.addressable_devices_indices_map(shape).items():
-            box = clip(index, self.shape)
             # Accelerators can copy from one tile. CPU devices keep theirs, and may write to it.
-            owners[device] = device if is_host(device) else repr(box)
-            boxes[owners[device]] = box
-        tiles = dict(zip(boxes, _zeros(len(boxes), sharding.shard_shape(shape), self.dtype), strict=True))
+            owners[device] = device if is_host(device) else repr(index)
+            indices[owners[device]] = index
+        tiles = dict(zip(indices, _zeros(len(indices), sharding.shard_shape(shape), self.dtype), strict=True))
         for shard in () if self.values is None else self.values.addressable_shards:
             tiles[owners[shard.device]][...] = shard.data
 
@@ -93,7 +92,10 @@ class Receiver:
             pieces = jax.device_put([tiles[owner] for owner in owners.values()], places)
             return self.wrap(jax.make_array_from_single_device_arrays(shape, sharding, pieces, dtype=self.dtype))
 
-        return [(grid.overlap(boxes[owner], grid.whole(saved)), tiles[owner]) for owner in boxes], make
+        runs = (
+            run for owner, index in indices.items() for run in runs_of(index, tiles[owner], self.shape, self.rounds)
+        )
+        return [(grid.overlap(box, grid.whole(saved)), part) for box, part in runs], make
 
 
 def receiver_like(like: Any) -> Receiver:
@@ -130,10 +132,8 @@ def growing(receiver: Receiver, like: Any) -> Receiver:
 
 
 def _in_format(format: Format) -> Receiver:
-    bits = format.bits
-    return Receiver(
-        bits.shape, bits.dtype, format.stored, lambda buffer: Placed(buffer, format), _key_name(format.dtype)
-    )
+    bits, key = format.bits, _key_name(format.dtype)
+    return Receiver(bits.shape, bits.dtype, format.stored, lambda x: Placed(x, format), key, rounds=format.rounds)
 
 
 def _key_name(dtype: Any) -> str | None:

@@ -18,7 +18,7 @@ from meshloom._checkpoint.io.leaves import Item, Leaves, is_python_number
 from meshloom._checkpoint.io.opaque import REGISTER, hidden_array
 from meshloom._checkpoint.io.origins import Origins
 from meshloom._layout.formats import Placed, buffer_of, format_of, to_bits
-from meshloom._layout.tiles import clip
+from meshloom._layout.tiles import runs_of
 
 Tiles = Iterator[tuple[grid.Box, np.ndarray]]
 
@@ -108,7 +108,7 @@ def _source(leaf: Item) -> Source:
         source = _source(Item(leaf.paths, placed))
         return source.narrowed() if value.save_as_bf16 else source
     if isinstance(value, Placed):
-        return _from_devices(leaf, buffer_of(value), format_of(value).bits.shape)
+        return _from_devices(leaf, buffer_of(value), format_of(value).bits.shape, format_of(value).rounds)
     if isinstance(value, jax.ShapeDtypeStruct | jax.core.Tracer):
         raise _unsavable(leaf, "a shape with no values")
     if isinstance(value, jax.Array):
@@ -123,22 +123,23 @@ def _source(leaf: Item) -> Source:
     return replace(source, python_number=is_python_number(value))
 
 
-def _from_devices(leaf: Item, buffer: jax.Array, shape: tuple[int, ...]) -> Source:
+def _from_devices(leaf: Item, buffer: jax.Array, shape: tuple[int, ...], rounds: int = 1) -> Source:
     if buffer.is_deleted():
         raise CheckpointError(f"cannot save {leaf.paths[0]!r}: its buffer was donated or deleted")
     # Where every process has an array of its own, the first one's stands for all.
     writes = not buffer.is_fully_addressable or jax.process_index() == 0
-    tiles = partial(_device_tiles, buffer, shape) if writes else lambda: iter(())
+    tiles = partial(_device_tiles, buffer, shape, rounds) if writes else lambda: iter(())
     tile_shape = buffer.sharding.shard_shape(buffer.shape)
+    tile_shape = (*(rows // rounds for rows in tile_shape[:1]), *tile_shape[1:])
     return Source(leaf.paths, shape, str(leaf.value.dtype), buffer.dtype, tile_shape, tiles)
 
 
-def _device_tiles(buffer: jax.Array, shape: tuple[int, ...]) -> Tiles:
+def _device_tiles(buffer: jax.Array, shape: tuple[int, ...], rounds: int) -> Tiles:
     for shard in buffer.addressable_shards:
         if shard.replica_id == 0:
             # An array keeps the host copy that is made of it, so ask through a throwaway alias.
             alias = jax.make_array_from_single_device_arrays(shard.data.shape, shard.data.sharding, [shard.data])
-            yield clip(shard.index, shape), np.asarray(alias)
+            yield from runs_of(shard.index, np.asarray(alias), shape, rounds)
 
 
 def _unsavable(leaf: Item, what: str) -> CheckpointError:

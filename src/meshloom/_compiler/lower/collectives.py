@@ -119,7 +119,8 @@ class Group:
     def exchange(self, move: Move, tile: Any) -> Any:
         if move.window is not None:
             return halos.exchange(move, tile, self.index(), self.permute)
-        return self.permute(tile, [(i, i + move.shift) for i in range(self.parts) if 0 <= i + move.shift < self.parts])
+        senders = [i for i in range(self.parts) if move.wraps or 0 <= i + move.shift < self.parts]
+        return self.permute(tile, [(i, (i + move.shift) % self.parts) for i in senders])
 
     def permute(self, array: Any, pairs: Sequence[tuple[int, int]]) -> Any:
         # `ppermute` numbers the devices in the order of the mesh, whatever the order of its axes.

@@ -53,7 +53,7 @@ def carry_constraints(graph: Graph, found: Partition) -> None:
         for first, top, _, _ in node.carried():
             offer(first, constraints.get(top))
         for stack, piece in node.sliced():
-            offer(stack, (inner := constraints.get(piece)) and inner._replace(dims=(node.stages, *inner.dims)))
+            offer(stack, (inner := constraints.get(piece)) and inner._replace(dims=(node.along, *inner.dims)))
 
 
 def _inside(node: Node, outer: Constraint | None) -> Constraint | None:

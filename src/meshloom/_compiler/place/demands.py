@@ -29,7 +29,7 @@ def piece_of(found: Partition, stack: Value, scan: Node) -> Placement:
 
 
 def stack_for(piece: Placement, scan: Node) -> Placement:
-    return piece._replace(dims=(scan.stages, *piece.dims))
+    return piece._replace(dims=(scan.along, *piece.dims))
 
 
 def moves_with_stack(module: Module, piece: Value) -> bool:

@@ -248,7 +248,7 @@ class _Propagation:
             ending = found.of(end)
             self.record(last, found.of(top)._replace(of_batch=ending.of_batch, is_summed=ending.is_summed), runs)
         for stack, piece in node.stacked():
-            self.inherit(stack, piece, runs, Placement((node.stages, *found.placement(piece).dims)))
+            self.inherit(stack, piece, runs, Placement((node.along, *found.placement(piece).dims)))
             self.follow_constraint(stack)
         for result, options in node.chosen():
             self.inherit(result, max(options, key=self.rank), runs)

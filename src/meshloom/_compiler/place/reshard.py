@@ -53,7 +53,9 @@ class Move:
     size: int = 0
     """With a window, the length of the whole dimension."""
     shift: int = 0
-    """For an exchange with no window, how many devices further the whole tile goes. The ends do not join."""
+    """For an exchange with no window, how many devices further the whole tile goes."""
+    wraps: bool = False
+    """Whether the last of those devices then sends to the first."""
     placement: Placement | None = None
     """That of its result. A pipeline's moves keep their operand's."""
     role: Role | None = None

@@ -6,7 +6,7 @@ from meshloom._compiler.place.propagation import place
 from meshloom._graph.graph import Graph, Node, Value, outer_reads, substitute
 from meshloom._graph.jaxprs import pass_through
 from meshloom._graph.lines import source_line
-from meshloom._graph.placement import is_contiguous, named
+from meshloom._graph.placement import Axes, is_contiguous, named
 from meshloom._graph.rules.pointwise import elementwise
 from meshloom._graph.traits import declare
 
@@ -20,13 +20,15 @@ def find_stages(module: Module) -> None:
     def visit(graph: Graph) -> bool:
         nodes, changed = list[Node](), False
         for node in graph.nodes:
-            if node.bodies and not node.stages and (axes := _axes_along(node, module.found)):
+            if node.bodies and not node.stages and (along := _axes_along(node, module.found)):
+                axes = named(along)
                 if obstacle := find_obstacle(node.bodies[0], axes) or _layout_on(node.bodies[0], axes):
                     module.notes.append(
                         f"The scan at {source_line(node.source)} gathers what {'+'.join(axes)} splits, and is no "
                         f"pipeline, because of {obstacle}."
                     )
                 else:
+                    node.params = node.params | {"rounds": along[0]} if along != axes else node.params
                     nodes += _fence(node, axes)
                     changed = True
             for body in node.bodies:
@@ -62,13 +64,13 @@ def _layout_on(body: Graph, axes: tuple[str, ...]) -> str | None:
     return None
 
 
-def _axes_along(node: Node, found: Partition) -> tuple[str, ...]:
-    """The model axes on the first dimension of the largest stack, unless they split more in other ways."""
+def _axes_along(node: Node, found: Partition) -> Axes:
+    """The rounds and model axes on the first dimension of the largest stack, unless they split more in other ways."""
 
-    def leading(stack: Value) -> tuple[str, ...]:
+    def leading(stack: Value) -> Axes:
         axes = found.placement(stack).dims[0]
-        own = (axis for axis in named(axes) if axis not in found.axes.spread and axis not in node.manual)
-        return tuple(own) if is_contiguous(axes) else ()
+        own = tuple(axis for axis in axes if axis not in found.axes.spread and axis not in node.manual)
+        return own if named(own) and is_contiguous(axes[1:]) else ()
 
     stacks = [stack for stack, _ in node.sliced() if leading(stack) and not found.is_free(stack)]
     if not stacks:

@@ -17,12 +17,13 @@ def add_in_place(module: Module) -> None:
     graph = module.graph
     loops = [node for node in graph.walk() if node.name == "scan" and not node.has_effects]
     scans = [(loop, node) for loop in loops for node in loop.bodies[0].nodes if node.name == "scan" and node.trips]
-    if sum(_fold(loop, scan) for loop, scan in scans):
+    if sum(len(fold_sums(loop, scan)) for loop, scan in scans):
         prune(graph)
 
 
-def _fold(loop: Node, scan: Node) -> bool:
-    (body,), changed = loop.bodies, False
+def fold_sums(loop: Node, scan: Node, counts: Value | None = None) -> list[Value]:
+    """Returns the loop's carries that the scan now carries too. Where `counts` is false, they stay as they are."""
+    (body,), folded = loop.bodies, []
     users = users_of(body)
     scalars = {x.outputs[0]: x.inputs[0] for x in body.nodes if x.traits.repeats and not x.inputs[0].shape}
     tops, later = {end: top for _, top, end, _ in loop.carried()}, dependents(body, scan.outputs)
@@ -35,15 +36,16 @@ def _fold(loop: Node, scan: Node) -> bool:
         others = {value: scalars.get(value, value) for node in chain for value in node.inputs if value not in own}
         if any(value.shape or value in later for value in others.values()):
             continue
-        _move_inside(scan, chain, top, {stack: piece}, others)
+        _move_inside(scan, chain, top, {stack: piece}, others, counts)
         order = Order([node for node in body.nodes if node not in chain])
         for node in body.nodes:
             for value in others.values() if node is scan else ():
                 order.add_makers_of(value)
             if node not in chain:
                 order.add(node)
-        body.nodes, changed = order.nodes, True
-    return changed
+        body.nodes = order.nodes
+        folded.append(top)
+    return folded
 
 
 def _chain(value: Value, users: Mapping[Value, Sequence[Node | None]]) -> list[Node]:
@@ -61,7 +63,12 @@ def _chain(value: Value, users: Mapping[Value, Sequence[Node | None]]) -> list[N
 
 
 def _move_inside(
-    scan: Node, chain: list[Node], top: Value, names: dict[Value, Value], others: dict[Value, Value]
+    scan: Node,
+    chain: list[Node],
+    top: Value,
+    names: dict[Value, Value],
+    others: dict[Value, Value],
+    counts: Value | None,
 ) -> None:
     (inner,), count, shape = scan.bodies, scan.carries, top.shape[1:]
 
@@ -78,6 +85,8 @@ def _move_inside(
         (result,) = node.outputs
         names[result] = Value(shape, result.dtype)
         inner.nodes.append(node.on([names[value] for value in node.inputs], [names[result]]))
+    if counts is not None:
+        names[result] = add("select_n", _either, [counts, names[result], names[top]], names[top].like())
     inner.outputs.insert(count, add("dynamic_update_slice", _put, [total, names[result], number], top.like()))
     inner.inputs = [*inner.inputs[:count], total, *inner.inputs[count:], number]
     numbers = Value((scan.trips,), number.dtype, np.arange(scan.trips, dtype=np.int32))
@@ -92,6 +101,10 @@ def _take(stack: Any, number: Any) -> list[Any]:
 
 def _put(stack: Any, piece: Any, number: Any) -> list[Any]:
     return [lax.dynamic_update_index_in_dim(stack, piece, number, 0)]
+
+
+def _either(flag: Any, new: Any, old: Any) -> list[Any]:
+    return [lax.select(flag, new, old)]
 
 
 def _spread(shape: tuple[int, ...], scalar: Any) -> list[Any]:

@@ -139,6 +139,7 @@ class _Pricing:
         slices = [piece for _, piece in (*node.sliced(), *node.stacked())]
         found = [self.visit(body, body.outputs[: node.carries], slices) for body in node.bodies]
         times = max((times for times, _ in found), key=lambda times: times[0] + times[1])
+        times *= node.params.get("share", 1)
         if node.name == "scan":
             times *= node.trips
             if any(move.shift for x in node.bodies[0].nodes for move in x.moves):

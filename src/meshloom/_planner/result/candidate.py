@@ -15,7 +15,7 @@ class Candidate(Options):
     """One way to run the step, as the compiler saw it. `Loop` takes it as `plan=`. Sizes are for one device.
 
     Attributes:
-        mesh, update, frozen, layouts, dims, batch_axis, batch_layouts, state_axis: What `Loop` is given.
+        mesh, update, frozen, layouts, dims, batch_axis, batch_layouts, state_axis, interleave: What `Loop` is given.
         microbatches: The count that replaces the one given to `accumulate`. None leaves the step as it is.
         recompute: What the backward pass of a scanned layer computes again: None; "cheap", which is all but the
             products; "most", which is all but what attention and other kernels take and give; or "all".
@@ -111,10 +111,10 @@ def candidate_of(
     )
 
 
-def read_candidate(*, collectives: Any, mesh: Any, **fields: Any) -> Candidate:
-    """From JSON."""
+def read_candidate(*, collectives: Any, mesh: Any, interleave: int | None = 1, **fields: Any) -> Candidate:
+    """From JSON. The figures of a plan from before version 3 are for stages that are not interleaved."""
     listed = None if collectives is None else [Collective(**plain(entry)) for entry in collectives]
-    return Candidate(collectives=listed, mesh=dict(mesh), **plain(fields))
+    return Candidate(collectives=listed, mesh=dict(mesh), interleave=interleave, **plain(fields))
 
 
 @strategy_of.register

@@ -16,7 +16,7 @@ from meshloom._planner.search.layouts import plain
 from meshloom._planner.targets.chips import Chip
 
 # A field that a version adds has a default.
-_VERSIONS = (1, 2)
+_VERSIONS = (1, 2, 3)
 _MOST_BYTES = 64 << 20
 
 

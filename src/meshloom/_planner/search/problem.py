@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,7 @@ from meshloom._layout.mesh import trace_on
 from meshloom._loop.builder import Builder
 from meshloom._loop.explain import Leaf, Report, explain
 from meshloom._loop.held import NUMBERS, is_array
+from meshloom._loop.interleaving import interleaved
 from meshloom._loop.sources import read_state
 from meshloom._planner.cost.estimate import Cost, price, weighted
 from meshloom._planner.cost.folding import shallower
@@ -98,16 +100,17 @@ class Problem:
             outside, graphs = self._traces[strategy.microbatches]
             if strategy.frozen == "gathered":
                 builder.held.keep_gathered(self._unchanged)
-            state = builder.state_ports([*builder.held.storage, *outside])
-            ports = [*state, *builder.batch_ports(self.batch, builder.batch_formats(self.batch))]
+            axes, batch = builder.strategy.axes(), builder.batch_ports(self.batch, builder.batch_formats(self.batch))
 
-        axes = builder.strategy.axes()
+            def lowered(graph: Graph) -> ShardedStep:
+                state = builder.state_ports([*builder.held.storage, *outside])
+                whole = [Port(Format.whole(x.shape, x.dtype, axes.mesh)) for x in graph.outputs[len(state) :]]
+                return run_passes(ShardedStep(graph.copy(), axes, [*state, *batch], [*state, *whole], strategy, False))
 
-        def of(graph: Graph) -> Cost:
-            whole = [Port(Format.whole(value.shape, value.dtype, axes.mesh)) for value in graph.outputs[len(state) :]]
-            return price(run_passes(ShardedStep(graph.copy(), axes, ports, [*state, *whole], strategy, False)), rates)
+            def of(graph: Graph) -> Cost:
+                return price(interleaved(builder.held, strategy, partial(lowered, graph), lambda step: step), rates)
 
-        return weighted([(of(graph), weight) for graph, weight in graphs])
+            return weighted([(of(graph), weight) for graph, weight in graphs])
 
     def _read(self, builder: Builder, traced: Traced) -> _Trace:
         mesh = builder.strategy.mesh

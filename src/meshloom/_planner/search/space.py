@@ -91,6 +91,7 @@ class Space:
         near += [replace(old, mesh=self._mesh(x)) for x in self._shapes if self._is_near(old.mesh.shape, x)]
         near += [replace(old, update=x) for x in reversed(UPDATES)] + [replace(old, frozen=x) for x in FROZEN]
         near += [replace(old, microbatches=counts[min(at + 1, len(counts) - 1)])] * (stages > 1)
+        near += [replace(old, interleave=None if old.interleave else 1)]
         # Recomputing and microbatches both save activations, so more of one may do with fewer of the other.
         fewest = old.microbatches if stages > 1 else counts[0]
         for new in near + [replace(old, recompute=level, microbatches=fewest) for level in self._levels]:
@@ -127,7 +128,11 @@ class Space:
         frozen = fixed.get("frozen", old.frozen if work.frozen and is_spread and update != "replicated" else "sharded")
         count = min(self._counts(shape), key=lambda count: abs(math.log((count or 1) / (old.microbatches or 1))))
         level = old.recompute if old.recompute in self._levels else self._levels[0]
-        return replace(old, update=update, frozen=frozen, microbatches=count, recompute=level)
+        stages = _stages(old)
+        can_interleave = stages > 1 and not (count or 1) % stages
+        can_interleave &= not any(stack.shape[0] % (2 * stages) for stack in work.stacks)
+        interleave = old.interleave if can_interleave else None
+        return replace(old, update=update, frozen=frozen, microbatches=count, recompute=level, interleave=interleave)
 
     def _mesh(self, shape: Shape) -> Mesh:
         return self._meshes(tuple(shape.items()))

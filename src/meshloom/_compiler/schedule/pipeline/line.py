@@ -1,6 +1,6 @@
 """Write the nodes by which the stages along some axes work together."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from meshloom._compiler.prepare.selects import as_selects
 from meshloom._graph.graph import Graph, Node, Value
 
 INDEX = Value((), np.dtype(np.int32))
+FLAG = Value((), np.dtype(bool))
 
 
 @dataclass
@@ -64,31 +65,61 @@ class Line:
         return self._send("all_reduce", self.only_on(stages, value))
 
     def handed_on(self, scan: Node, value: Value) -> Value:
-        """What the stage before has."""
-        return self._send("exchange", value, shift=-1 if scan.params["reverse"] else 1)
+        """What the stage before has. With several rounds, the last stage comes before the first."""
+        return self._send("exchange", value, -1 if scan.params["reverse"] else 1, scan.rounds > 1)
 
-    def _send(self, kind: str, value: Value, shift: int = 0) -> Value:
+    def _send(self, kind: str, value: Value, shift: int = 0, wraps: bool = False) -> Value:
         if not value.size:
             return value
-        move = Move(kind, self.group.axes, self.count, value.shape, value.shape, shift=shift)
+        move = Move(kind, self.group.axes, self.count, value.shape, value.shape, shift=shift, wraps=wraps)
         self.nodes.append(self.group.node(move, value, "activation" if shift else "partial sum", self.cause))
         return self.nodes[-1].outputs[0]
 
-    def run_own_slices(self, scan: Node) -> None:
-        """Add a stage's part of a scan. Slices that are padding leave the carries as they are."""
-        (body,), length, whole = scan.bodies, scan.params["length"], scan.params["whole_length"]
-        if scan.carries and length * self.count > whole:
-            flags, flag = Value((length,), np.dtype(bool)), Value((), np.dtype(bool))
-            real = self.add("lt", lambda: lax.iota(np.int32, length) < whole - length * self.group.index(), [], flags)
-            inner = replace(self, nodes=list(body.nodes))
-            ends = [inner.add("select_n", jnp.where, [flag, end, top], top) for _, top, end, _ in scan.carried()]
-            body = Graph([*body.inputs, flag], inner.nodes, [*ends, *body.outputs[scan.carries :]])
-            scan = replace(scan, inputs=[*scan.inputs, real], bodies=[body])
-        self.nodes.append(replace(scan, stages=()))
+    def first_slice(self, scan: Node, round_of: Callable[[Any], Any], count: Value) -> Value:
+        """Where in a stage's stacks the slices start that it runs in the round `round_of(count)`."""
+        length, last = scan.trips // scan.rounds, scan.rounds - 1
+        if scan.params["reverse"]:
+            return self.add("mul", lambda count: (last - round_of(count)) * length, [count], INDEX)
+        return self.add("mul", lambda count: round_of(count) * length, [count], INDEX)
+
+    def run_own_slices(self, scan: Node, starts: Mapping[int, Value], flowing: int) -> Node:
+        """Add a stage's part of a scan, for one round. The body's last input is the number of its slice.
+
+        An input whose position is in `starts` is read in place from that row on. Slices that are padding leave the
+        first `flowing` carries as they are.
+        """
+        (body,), length, number = scan.bodies, scan.trips // scan.rounds, INDEX.like()
+        inner, ends, whole = replace(self, nodes=[]), list(body.outputs), scan.params["whole_length"]
+        for position, start in starts.items():
+            inputs = [scan.inputs[position], start, number]
+            inner.nodes.append(Node("dynamic_slice", inputs, [body.inputs[position]], _row))
+        inner.nodes += body.nodes
+        if scan.trips * self.count > whole:
+            real = inner.add("lt", lambda i: i < whole - length * self.group.index(), [number], FLAG)
+            for i, top in enumerate(body.inputs[:flowing]):
+                ends[i] = inner.add("select_n", jnp.where, [real, ends[i], top], top)
+        inputs, tops = ([x for i, x in enumerate(each) if i not in starts] for each in (scan.inputs, body.inputs))
+        stacks = [Value((length, *x.shape[1:]), x.dtype, None, x.placement) for x in scan.outputs[scan.carries :]]
+        own = replace(
+            scan,
+            inputs=[*inputs, self.counting(0, length)],
+            outputs=[*scan.outputs[: scan.carries], *stacks],
+            bodies=[Graph([*tops, number], inner.nodes, ends)],
+            params=scan.params | {"length": length},
+            stages=(),
+        )
+        self.nodes.append(own)
+        return own
+
+    def joined(self, scan: Node, rounds: Sequence[Value], like: Value) -> Value:
+        """A stage's stack, from what each round of a scan gave."""
+        in_order = rounds[:: -1 if scan.params["reverse"] else 1]
+        return (
+            self.add("concatenate", lambda *parts: jnp.concatenate(parts), in_order, like) if rounds[1:] else rounds[0]
+        )
 
     def repeat(self, body: Graph, firsts: Sequence[Value], start: int, stop: int) -> list[Value]:
         """Add a loop whose body takes the carries and then a count, and gives the carries."""
-        run_every_branch(body)
         params = {"length": stop - start, "reverse": False, "unroll": 1}
         inputs, lasts = [*firsts, self.counting(start, stop)], [value.like() for value in firsts]
         self.nodes.append(Node("scan", inputs, lasts, params=params, bodies=[body], carries=len(firsts)))
@@ -107,3 +138,7 @@ def run_every_branch(graph: Graph) -> None:
 
 def stack_of(length: int, value: Value) -> Value:
     return Value((length, *value.shape), value.dtype)
+
+
+def _row(stack: Any, start: Any, number: Any) -> list[Any]:
+    return [lax.dynamic_index_in_dim(stack, start + number, keepdims=False, allow_negative_indices=False)]

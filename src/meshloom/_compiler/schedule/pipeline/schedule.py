@@ -8,11 +8,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import lax
 
-from meshloom._compiler.module import Module
+from meshloom._compiler.module import Module, Pipeline
 from meshloom._compiler.place.stages import find_obstacle
-from meshloom._compiler.schedule.pipeline.line import INDEX, Line, run_every_branch
+from meshloom._compiler.schedule.pipeline.line import FLAG, INDEX, Line, run_every_branch
 from meshloom._compiler.schedule.pipeline.ticks import Ticks
-from meshloom._graph.graph import Graph, Node, Value, prune, substitute
+from meshloom._compiler.schedule.running_sums import fold_sums
+from meshloom._graph.graph import Graph, Node, Value, copied, prune, substitute
 from meshloom._graph.lines import source_line
 
 
@@ -73,12 +74,16 @@ class _Scheduler:
                 self.visit(inner, "They are inside another loop or a branch, so microbatches cannot flow through them")
         body.nodes = nodes
         loop = _with_carries_only(loop, line)
-        updates = _updates(loop)
-        rest = [node for node in loop.bodies[0].nodes if not any(node in update for update in updates)]
-        results, bubble = Ticks(line, loop).write(rest, [list(update) for update in updates])
-        self.record(
-            bubble, f"{loop.trips} microbatches flow through {line.count} stages along {'+'.join(line.group.axes)}"
-        )
+        (body,), is_real, axes = loop.bodies, FLAG.like(), line.group.axes
+        run_every_branch(body)
+        scans, found = [node for node in body.nodes if node.stages], _updates(loop)
+        inside = {top for scan in scans for top in fold_sums(loop, scan, is_real)}
+        updates = [None if top in inside else list(update) for top, update in zip(body.inputs, found, strict=False)]
+        rest = [node for node in body.nodes if not any(node in update for update in found)]
+        results, bubble = Ticks(line, loop, rounds := scans[0].rounds, is_real).write(rest, updates)
+        self.module.pipelines += [Pipeline(axes, x.params["whole_length"], rounds, loop.trips) for x in scans]
+        how = f" in {rounds} rounds" * (rounds > 1)
+        self.record(bubble, f"{loop.trips} microbatches flow through {line.count} stages along {'+'.join(axes)}{how}")
         return results
 
 
@@ -87,6 +92,8 @@ def _obstacle(loop: Node, axes: tuple[str, ...]) -> str | None:
     (body,), where = loop.bodies, source_line(loop.source)
     if any(node.stages not in ((), axes) for node in body.nodes):
         return f"scans along different axes in the loop at {where}"
+    if len({node.rounds for node in body.nodes if node.stages and node.carries}) > 1:
+        return f"stacks that are not interleaved alike in the loop at {where}"
     updates = _updates(loop)
     used = {value for update in updates for node in update for value in node.outputs}
     used.update(top for _, top, _, _ in loop.carried())
@@ -132,15 +139,25 @@ def _with_carries_only(loop: Node, line: Line) -> Node:
 
 
 def _in_turns(scan: Node, line: Line) -> list[Value]:
-    """One round for each stage, in which it alone has the right carries."""
-    inner, turn, places = replace(line, nodes=[]), INDEX.like(), line.places(scan)
-    tops, entrance = [value.like() for value in scan.outputs], [places.index(0)]
-    given = [
-        inner.either(entrance, first, inner.handed_on(scan, top))
-        for first, top in zip(scan.inputs[: scan.carries], tops, strict=False)
-    ]
-    results = [value.like() for value in scan.outputs]
-    inner.run_own_slices(replace(scan, inputs=[*given, *scan.inputs[scan.carries :]], outputs=results))
+    run_every_branch(scan.bodies[0])
+    carries, rounds = scan.inputs[: scan.carries], []
+    for number in range(scan.rounds):
+        rounds.append(_one_round(scan, line, carries, number))
+        carries = rounds[-1][: scan.carries]
+    stacks = list(zip(scan.outputs, *rounds, strict=True))[scan.carries :]
+    return carries + [line.joined(scan, parts, stack) for stack, *parts in stacks]
+
+
+def _one_round(scan: Node, line: Line, firsts: list[Value], number: int) -> list[Value]:
+    """One turn for each stage, in which it alone has the right carries."""
+    inner, turn, places, (own,) = replace(line, nodes=[]), INDEX.like(), line.places(scan), copied([scan], {})
+    tops, entrance = [value.like() for value in own.outputs[: scan.carries]], [places.index(0)]
+    pairs = zip(firsts, tops, strict=True)
+    own.inputs[: scan.carries] = [inner.either(entrance, first, inner.handed_on(scan, top)) for first, top in pairs]
+    start = inner.first_slice(scan, lambda _: number, turn)
+    starts = dict.fromkeys(range(scan.carries, len(scan.inputs)), start) if scan.rounds > 1 else {}
+    results = inner.run_own_slices(own, starts, scan.carries).outputs
+    tops += [value.like() for value in results[scan.carries :]]
 
     def keep(turn: Any, new: Any, old: Any) -> Any:
         return jnp.where(turn == line.own(places), new, old)

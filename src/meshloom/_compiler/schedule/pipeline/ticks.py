@@ -3,47 +3,48 @@
 A staged scan runs on each stage a tick after the stage before. What follows it is right on the stage where it ended,
 until another scan takes it up. A value that is needed some ticks later waits in a ring, and one that depends only on
 the microbatch is computed again. So forward and backward passes alternate, and the rings are as deep as the stages.
+
+Interleaved stages run a part of their layers at a tick, and a microbatch goes round them several times. All else is
+still done once for a microbatch, and waits out the other ticks.
 """
 
-import itertools
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import lax
 
-from meshloom._compiler.schedule.pipeline.line import INDEX, Line, stack_of
-from meshloom._compiler.schedule.pipeline.timing import Timing, after, communicates, terms_of, varies
-from meshloom._graph.graph import Graph, Node, Value, copied, outer_reads
+from meshloom._compiler.schedule.pipeline.line import FLAG, INDEX, Line
+from meshloom._compiler.schedule.pipeline.loops import Loops
+from meshloom._compiler.schedule.pipeline.rings import Rings
+from meshloom._compiler.schedule.pipeline.timing import Clock, Timing, after, communicates, terms_of, varies
+from meshloom._graph.graph import Node, Value, copied, outer_reads
 from meshloom._graph.traits import declare
 
-# When these are left out of some ticks, their first operand stays as it is.
-_WRITES = ("write_ring", "accumulate")
-declare("write_ring", writes=1)(None)
 declare("accumulate", elementwise=True)(None)
 
 
 class Ticks:
-    def __init__(self, line: Line, loop: Node) -> None:
-        """`loop` has only carries, and one slice, which is the number of the microbatch."""
-        self.outer, self.line, self.loop, self.axes = line, replace(line, nodes=[]), loop, line.group.axes
-        self.microbatches, self.all = loop.params["length"], frozenset(range(line.count))
-        self.tick = INDEX.like()
+    def __init__(self, line: Line, loop: Node, rounds: int, is_real: Value) -> None:
+        """`loop` has only carries, and one slice, which is the number of the microbatch.
+
+        Its staged scans may carry some of those, and read `is_real` for whether to change them.
+        """
+        self.loops, self.clock = Loops(line, skips=rounds > 1), Clock(loop.trips, line.count, rounds)
+        self.outer, self.line, self.tick, self.rings = line, self.loops.line, self.loops.tick, Rings(self.loops)
+        self.loop, self.is_real, self.axes, self.all = loop, is_real, line.group.axes, frozenset(range(line.count))
         self.timings: dict[Value, Timing] = {}
         self.recipes: dict[Value, Node | None] = {loop.bodies[0].inputs[-1]: None}
         """The values that depend on the microbatch and on no other stage, with the nodes that make them."""
         self.versions: dict[tuple[int, ...], dict[Value, Value]] = {}
+        self.latest: dict[Value, Value] = {}
+        """What a tick makes of each value that has a timing. For a stack, that is the part of one round."""
+        self.stacks: dict[Value, Node] = {}
+        """With the staged scans that make them."""
         self.delayed: dict[tuple[Value, tuple[int, ...]], Value] = {}
         self.shared: dict[Value, Value] = {}
-        self.active: dict[Node, range] = {}
-        """The ticks at which a node matters, unless that is whenever it is read."""
-        self.carries: list[tuple[Value, Value, Value]] = []
-        self.scans: list[range] = []
 
-    def write(self, nodes: Sequence[Node], updates: Sequence[Sequence[Node]]) -> tuple[list[Value], float]:
-        """`updates` has for each carry the nodes that depend on it. Returns the last carries, and the bubble."""
+    def write(self, nodes: Sequence[Node], updates: Sequence[Sequence[Node] | None]) -> tuple[list[Value], float]:
+        """`updates` has for each carry its nodes, or None if a scan carries it. Gives the last ones and the bubble."""
         for node in nodes:
             reads = outer_reads(node)
             if node.stages:
@@ -54,24 +55,22 @@ class Ticks:
                 self.recipes.update(dict.fromkeys(node.outputs, node))
             else:
                 timing, names = self.write_nodes([node])
-                self.name(node, names, timing)
+                self.timings.update(dict.fromkeys(node.outputs, timing))
+                self.latest.update((value, names[value]) for value in node.outputs)
         ends = [
-            self.write_update(first, top, end, update)
+            (top, self.write_update(first, top, end, update))
             for (first, top, end, _), update in zip(self.loop.carried(), updates, strict=True)
         ]
-        lasts = self.write_loops()
+        lasts, runs = self.loops.write()
         results = [lasts[top] if x.is_everywhere else self.outer.total(x.stages, lasts[top]) for top, x in ends]
-        spent = sum(len(part) for part in self.parts() for ticks in self.scans if _overlap(part, ticks))
-        return results, 1 - self.microbatches * len(self.scans) / spent
-
-    def name(self, node: Node, names: Mapping[Value, Value], timing: Timing) -> None:
-        for value in node.outputs:
-            self.timings[value] = timing
-            self.delayed[value, (0,) * self.line.count] = names[value]
+        return results, 1 - self.clock.microbatches * self.clock.rounds * len(self.loops.staged) / runs
 
     def during(self, timing: Timing, start: int) -> None:
-        """Mark the nodes from `start` on, which were just written."""
-        self.active.update(dict.fromkeys(self.line.nodes[start:], timing.ticks(self.microbatches)))
+        self.loops.during(self.clock.ticks(timing), start)
+
+    def since(self, timing: Timing, then: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """A function of the tick, from one of the clock's."""
+        return lambda tick: then(tick - self.line.own(timing.delays))
 
     def write_nodes(self, nodes: Sequence[Node], top: Value | None = None) -> tuple[Timing, dict[Value, Value]]:
         """Run nodes at one time: as soon as their operands are there, and on as few stages as will do."""
@@ -104,41 +103,70 @@ class Ticks:
         return timing, names
 
     def write_scan(self, scan: Node, reads: Sequence[Value]) -> None:
-        line, places = self.line, self.line.places(scan)
+        line, clock, places = self.line, self.clock, self.line.places(scan)
         entrance, exit = (frozenset([places.index(place)]) for place in (0, line.count - 1))
-        needs = [(value, entrance) for value in scan.inputs[: scan.carries]]
-        needs += [(value, self.all) for value in reads[scan.carries :]]
-        needs = [(self.covering(value, stages), stages) for value, stages in needs]
-        waits = (self.timings[v].delays[s] - places[s] for v, stages in needs if v in self.timings for s in stages)
-        offset = max([0, *waits])
+        firsts = [value for value in scan.inputs[: scan.carries] if value not in self.loop.bodies[0].inputs]
+        needs = [(value, entrance) for value in firsts] + [(value, self.all) for value in reads[scan.carries :]]
+        sources = {need: self.covering(*need) for need in needs}
+        timed = ((self.timings[v], stages) for (_, stages), v in sources.items() if v in self.timings)
+        offset = max([0, *(own.delays[s] - places[s] for own, stages in timed for s in stages)])
         timing = Timing(tuple(offset + place for place in places), self.all)
-        operands = [self.at(value, timing._replace(stages=stages)) for value, stages in needs]
 
-        start, inboxes = len(line.nodes), [value.like() for value in scan.outputs[: scan.carries]]
-        names = dict(zip(reads[scan.carries :], operands[scan.carries :], strict=True))
-        (own,) = copied([scan], names)
-        own.inputs[: scan.carries] = map(partial(line.either, entrance), operands, inboxes)
-        line.run_own_slices(own)
+        inputs, inboxes = [], [value.like() for value in scan.outputs[: len(firsts)]]
+        for value, inbox in zip(firsts, inboxes, strict=True):
+            entering = timing._replace(stages=entrance)
+            inputs.append(line.either(entrance, self.at(sources[value, entrance], entering), inbox))
+            # In the later rounds, the first stage goes on with what the last has sent.
+            self.loops.otherwise[inputs[-1]] = inbox
+            self.during(entering, -1)
+        inputs += scan.inputs[len(firsts) : scan.carries]
+        starts: dict[int, Value] = {}
+        for stack in scan.inputs[scan.carries :]:
+            array, first = self.rows_of(sources[stack, self.all], scan, timing)
+            starts |= {len(inputs): first} if first else {}
+            inputs.append(array)
+        names = {value: self.at(sources[value, self.all], timing, True) for value in reads[len(scan.inputs) :]}
+        names[self.is_real] = line.add("lt", self.since(timing, clock.is_real), [self.tick], FLAG)
+
+        start, (own,) = len(line.nodes), copied([scan], names)
+        own.inputs = inputs
+        own = line.run_own_slices(own, starts, len(firsts))
         for inbox, result in zip(inboxes, own.outputs, strict=False):
-            self.carries.append((self.outer.zeros(inbox), inbox, line.handed_on(scan, result)))
-        self.during(timing, start)
-        self.name(scan, names, timing)
-        self.timings.update(dict.fromkeys(scan.outputs[: scan.carries], timing._replace(stages=exit)))
-        self.scans.append(timing.ticks(self.microbatches))
+            self.loops.carries.append((self.outer.zeros(inbox), inbox, line.handed_on(scan, result)))
+        self.loops.during(clock.ticks(timing, clock.rounds), start)
+        self.loops.staged.append(own)
+        self.loops.otherwise.update(list(zip(own.outputs, inputs, strict=False))[len(firsts) : scan.carries])
+        self.latest.update(zip(scan.outputs, own.outputs, strict=True))
+        self.stacks.update(dict.fromkeys(scan.outputs[scan.carries :], scan))
+        self.timings.update(dict.fromkeys(scan.outputs, timing.later(clock.last_round)))
+        leaving = timing._replace(stages=exit).later(clock.last_round)
+        self.timings.update(dict.fromkeys(scan.outputs[: len(firsts)], leaving))
 
-    def write_update(self, first: Value, top: Value, end: Value, update: Sequence[Node]) -> tuple[Value, Timing]:
+    def rows_of(self, stack: Value, scan: Node, timing: Timing) -> tuple[Value, Value | None]:
+        """An array with the slices that a scan takes at a tick, and the row at which they start if it has others."""
+        clock, maker = self.clock, self.stacks.get(stack)
+        if maker is None or not (any(lags := self.lags(stack, timing)) or clock.rounds > 1):
+            start = self.line.first_slice(scan, self.since(timing, clock.round), self.tick)
+            return self.at(stack, timing, True), start if clock.rounds > 1 else None
+        if maker.params["reverse"] == scan.params["reverse"]:
+            return self.rings.find(self.latest[stack], *self.waits(timing, lags, extra=clock.last_round))
+        # What was made last is needed first.
+        return self.rings.find(self.latest[stack], *self.waits(timing, lags, for_a_round=2 * clock.stages))
+
+    def write_update(self, first: Value, top: Value, end: Value, update: Sequence[Node] | None) -> Timing:
         """A carry changes only at the ticks at which its stage is at a real microbatch."""
+        if update is None:
+            self.loops.carries.append((first, top, self.latest[end]))
+            return self.timings[end]
         timing, names = self.write_nodes(update, top)
-
-        def accumulate(old: Any, new: Any, tick: Any) -> Any:
-            number = tick - self.line.own(timing.delays)
-            return jnp.where((number >= 0) & (number < self.microbatches), new, old)
-
-        start = len(self.line.nodes)
-        end = self.line.add("accumulate", accumulate, [top, names.get(end, end), self.tick], top)
-        self.during(timing, start)
-        self.carries.append((self.outer.only_on([min(timing.stages)], first) if timing.is_sum else first, top, end))
-        return top, timing
+        counts = self.since(timing, lambda tick: self.clock.is_real(tick) & (self.clock.round(tick) == 0))
+        inputs = [top, names.get(end, end), self.tick]
+        end = self.line.add("accumulate", lambda old, new, tick: jnp.where(counts(tick), new, old), inputs, top)
+        self.during(timing, -1)
+        self.loops.otherwise[end] = top
+        first = self.outer.only_on([min(timing.stages)], first) if timing.is_sum else first
+        self.loops.carries.append((first, top, end))
+        return timing
 
     def covering(self, value: Value, stages: frozenset[int]) -> Value:
         """The value itself if it is right on those stages, or else a copy that has been sent to all."""
@@ -150,78 +178,50 @@ class Ticks:
             ready, start = self.at(value, sent), len(self.line.nodes)
             self.shared[value] = copy = self.line.total(timing.stages, ready)
             self.during(sent, start)
-            self.timings[copy], self.delayed[copy, (0,) * self.line.count] = sent, copy
+            self.timings[copy], self.latest[copy] = sent, copy
         return self.shared[value]
 
-    def at(self, value: Value, timing: Timing) -> Value:
+    def at(self, value: Value, timing: Timing, in_every_round: bool = False) -> Value:
         """The value for the microbatch that each of the timing's stages is at."""
         if value in self.recipes:
-            return self.computed(value, timing.delays)
+            return self.computed(value, timing)
         if value not in self.timings:
             return value
+        lags, clock = self.lags(value, timing), self.clock
+        pace = clock.stages if in_every_round and clock.rounds > 1 else 0
+        key = value, (*lags, *timing.delays) if pace else lags
+        if key not in self.delayed:
+            extras = range(clock.last_round, -1, -clock.stages) if value in self.stacks else [0]
+            waits = (self.waits(timing, lags, extra, pace) for extra in extras)
+            parts = [self.rings.read(self.latest[value], *x) if x[0] > 1 else self.latest[value] for x in waits]
+            self.delayed[key] = self.line.joined(self.stacks[value], parts, value) if parts[1:] else parts[0]
+        return self.delayed[key]
+
+    def lags(self, value: Value, timing: Timing) -> tuple[int, ...]:
         own, stages = self.timings[value], self.timings[value].stages & timing.stages
-        lags = tuple(timing.delays[s] - own.delays[s] if s in stages else 0 for s in range(self.line.count))
-        if (value, lags) not in self.delayed:
-            self.delayed[value, lags] = self.through_ring(self.delayed[value, (0,) * len(lags)], own, lags)
-        return self.delayed[value, lags]
+        return tuple(timing.delays[s] - own.delays[s] if s in stages else 0 for s in range(self.line.count))
 
-    def through_ring(self, value: Value, timing: Timing, lags: tuple[int, ...]) -> Value:
-        line, depth, start = self.line, max(lags) + 1, len(self.line.nodes)
+    def waits(
+        self, timing: Timing, lags: tuple[int, ...], extra: int = 0, for_a_round: int = 0
+    ) -> tuple[int, Callable[[Any], Any]]:
+        """How deep a ring must be, and how many ticks back a stage reads it."""
+        depth, round = max(lags) + extra + for_a_round * (self.clock.rounds - 1) + 1, self.clock.round
+        return depth, self.since(timing, lambda tick: self.line.own(lags) + extra + for_a_round * round(tick))
 
-        def write(ring: Any, array: Any, tick: Any) -> Any:
-            return lax.dynamic_update_index_in_dim(ring, array, tick % depth, 0)
-
-        def read(ring: Any, tick: Any) -> Any:
-            return lax.dynamic_index_in_dim(ring, (tick - line.own(lags)) % depth, 0, keepdims=False)
-
-        ring = stack_of(depth, value)
-        written = line.add("write_ring", write, [ring, value, self.tick], ring)
-        self.during(timing, start)
-        self.carries.append((self.outer.zeros(ring), ring, written))
-        return line.add("dynamic_slice", read, [written, self.tick], value)
-
-    def computed(self, value: Value, delays: tuple[int, ...]) -> Value:
+    def computed(self, value: Value, timing: Timing) -> Value:
         def number(tick: Any) -> Any:
-            found = jnp.clip(tick - self.line.own(delays), 0, self.microbatches - 1)
-            return self.microbatches - 1 - found if self.loop.params["reverse"] else found
+            found = jnp.clip(self.clock.microbatch(tick), 0, self.clock.microbatches - 1)
+            return self.clock.microbatches - 1 - found if self.loop.params["reverse"] else found
 
-        names, pending = self.versions.setdefault(delays, {}), [value]
+        names, pending = self.versions.setdefault(timing.delays, {}), [value]
         while pending:
             recipe = self.recipes[pending[-1]]
             if pending[-1] in names:
                 pending.pop()
             elif recipe is None:
-                names[pending.pop()] = self.line.add("clamp", number, [self.tick], INDEX)
+                names[pending.pop()] = self.line.add("clamp", self.since(timing, number), [self.tick], INDEX)
             elif missing := [each for each in outer_reads(recipe) if each in self.recipes and each not in names]:
                 pending += missing
             else:
                 self.line.nodes += copied([recipe], names)
         return names[value]
-
-    def parts(self) -> list[range]:
-        """The ticks that fill the pipeline, those in which all its scans run, and those that drain it."""
-        cuts = {0, max(x.start for x in self.scans), min(x.stop for x in self.scans)}
-        cuts.add(max(ticks.stop for ticks in self.active.values()))
-        return list(itertools.starmap(range, itertools.pairwise(sorted(cuts))))
-
-    def write_loops(self) -> dict[Value, Value]:
-        """For the top of each carry, its value after the last tick."""
-        values, tops, ends = map(list, zip(*self.carries, strict=True))
-        for part in self.parts():
-            inputs = [value.like() for value in (*tops, self.tick)]
-            body, names = replace(self.line, nodes=[]), dict(zip((*tops, self.tick), inputs, strict=True))
-            for node in self.line.nodes:
-                if _overlap(self.active.get(node, part), part):
-                    body.nodes += copied([node], names)
-                elif node.name in _WRITES:
-                    names[node.outputs[0]] = names[node.inputs[0]]
-                else:
-                    names.update((value, body.zeros(value)) for value in node.outputs)
-            values = self.outer.repeat(
-                Graph(inputs, body.nodes, [names[end] for end in ends]), values, part.start, part.stop
-            )
-        return dict(zip(tops, values, strict=True))
-
-
-def _overlap(one: range, other: range) -> bool:
-    return one.start < other.stop and other.start < one.stop

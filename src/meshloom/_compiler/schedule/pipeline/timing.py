@@ -1,7 +1,7 @@
 """Say for each value of a loop over microbatches on which stages it is right, and how late."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from meshloom._graph.graph import Node, Value
 
 class Timing(NamedTuple):
     delays: tuple[int, ...]
-    """At tick `t`, stage `s` has the value of microbatch `t - delays[s]`."""
+    """For each stage, how many ticks after a microbatch has begun it has the value for that microbatch."""
     stages: frozenset[int]
     """Those on which it is right."""
     is_sum: bool = False
@@ -29,8 +29,38 @@ class Timing(NamedTuple):
     def covers(self, stages: frozenset[int]) -> bool:
         return self.stages >= stages and not self.is_sum
 
-    def ticks(self, microbatches: int) -> range:
-        return range(min(self.delays[stage] for stage in self.stages), self.latest + microbatches)
+    def later(self, ticks: int) -> "Timing":
+        """On the stages where it is right."""
+        return self._replace(delays=tuple(x + ticks * (stage in self.stages) for stage, x in enumerate(self.delays)))
+
+
+class Clock(NamedTuple):
+    """Microbatches begin in groups of one for each stage. Each group goes round the stages `rounds` times."""
+
+    microbatches: int
+    stages: int
+    rounds: int
+
+    @property
+    def last_round(self) -> int:
+        """The ticks from a microbatch's first round to its last."""
+        return (self.rounds - 1) * self.stages
+
+    def ticks(self, timing: Timing, rounds: int = 1) -> frozenset[int]:
+        """Those at which any of its stages is in one of the first `rounds` of a microbatch."""
+        begins = [number + number // self.stages * self.last_round for number in range(self.microbatches)]
+        delays = {timing.delays[stage] + each * self.stages for stage in timing.stages for each in range(rounds)}
+        return frozenset(begin + delay for begin in begins for delay in delays)
+
+    def microbatch(self, tick: Any) -> Any:
+        """Traced: the one that a stage with no delay is at."""
+        return tick if self.rounds == 1 else tick // (self.stages * self.rounds) * self.stages + tick % self.stages
+
+    def round(self, tick: Any) -> Any:
+        return 0 if self.rounds == 1 else tick // self.stages % self.rounds
+
+    def is_real(self, tick: Any) -> Any:
+        return (tick >= 0) & (self.microbatch(tick) < self.microbatches)
 
 
 def after(timings: Iterable[Timing], count: int) -> tuple[int, ...]:
