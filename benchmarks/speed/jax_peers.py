@@ -41,6 +41,7 @@ def _planned(track):
     form = _joined(*(f"{axis}:{size}" for axis, size in best.mesh.items()), best.update)
     form += f", {best.microbatches} microbatches" * ((best.microbatches or 1) > 1)
     form += f", recompute {best.recompute}" * bool(best.recompute)
+    form += f", interleave {best.interleave}" * bool(best.interleave)
     runner = _looping("meshloom", form, ml.Loop(track.job.step, track.state, plan=plan), track)
     return replace(runner, compile_seconds=seconds, estimated_seconds=best.estimated_step_seconds)
 

@@ -194,7 +194,7 @@ class Invocation:
         return written, results
 
 
-def compiler_options(platform: str, *, is_absent: bool = False) -> dict[str, bool]:
+def compiler_options(platform: str, *, is_absent: bool = False) -> dict[str, object]:
     """Meshloom's own, less any that the user has set in `XLA_FLAGS`. An absent device is one that a plan is for."""
     flags, backend = os.environ.get("XLA_FLAGS", ""), backend_of(platform)
     options = {**backend.options, **(backend.options_if_absent if is_absent else {})}

@@ -20,6 +20,8 @@ _SHARE = 0.25
 # A processor is as fast on this many bytes of activations as on more, and its memory is not ours alone.
 _AMPLE_ON_CPU = 2**29
 _MOST_ROWS_A_DEVICE = 64
+# Of weights and gradients on a device. Each of some tens of layers then has a message that is mostly not its start.
+_WORTH_HIDING = 2**31
 
 
 def best_precision(came_in: str | None) -> str:
@@ -92,13 +94,28 @@ class Room:
 
     def holds_gathered(self, frozen: int) -> bool:
         """Whether so many bytes of frozen weights are better not gathered again at each step."""
-        return frozen <= self.most * math.prod(self.mesh.shape.get(axis, 1) for axis in ("model", "expert", "stage"))
+        return frozen <= self.most * self._model_parts
 
     def needs_layerwise(self, trained: int, frozen: int) -> bool:
         """Whether an accelerator lacks the room to gather all the weights at once, beside their gradients."""
-        shape, itemsize = self.mesh.shape, jnp.dtype(getattr(self.model, "compute_dtype", "float32")).itemsize
-        can = not backend_of(self.mesh.devices.flat[0]).is_host and self.replicas * shape.get("seq", 1) > 1
-        return can and shape.get("stage", 1) == 1 and not self.holds_gathered(frozen + (itemsize + 4) * trained)
+        return self._gathers and not self.holds_gathered(frozen + self._with_gradients(trained))
+
+    def prefers_layerwise(self, trained: int) -> bool:
+        """Whether a stack is so large that its traffic is worth hiding. Whole, it travels before any layer can run."""
+        is_large = self._with_gradients(trained) > _WORTH_HIDING * self._model_parts
+        return self._gathers and getattr(self.model, "stacked", False) and is_large
+
+    @property
+    def _gathers(self) -> bool:
+        shape, is_host = self.mesh.shape, backend_of(self.mesh.devices.flat[0]).is_host
+        return not is_host and self.replicas * shape.get("seq", 1) > 1 and shape.get("stage", 1) == 1
+
+    @property
+    def _model_parts(self) -> int:
+        return math.prod(self.mesh.shape.get(axis, 1) for axis in ("model", "expert", "stage"))
+
+    def _with_gradients(self, trained: int) -> int:
+        return (jnp.dtype(getattr(self.model, "compute_dtype", "float32")).itemsize + 4) * trained
 
     def _bytes(self, rows: int, tokens: int, *, remat: bool) -> int:
         """Of the activations on one device."""

@@ -123,6 +123,21 @@ def test_the_schedule_for_h100s_hides_most_bytes(between):
 
 @needs_compiler
 @pytest.mark.slow
+def test_h100s_gather_a_layer_ahead_and_sum_activations_in_bfloat16():
+    model = ml.models.Llama(256, 1024, 2048, 4, 16, stacked=True, remat=True, compute_dtype="bfloat16")
+    mesh = ml.Mesh("data:2,model:2", devices=find_target("h100:4").devices)
+    state = lambda: model.init(jax.random.key(0))  # noqa: E731
+    loop = ml.Loop(sgd(model.loss), state, mesh=mesh, layouts=model.layouts, update="layerwise")
+    large = [c for c in loop.explain(np.zeros((4, 1025), np.int32)).collectives if c.in_loop and c.bytes >= 2**20]
+    assert {(c.kind, c.hidden) for c in large if c.axes == ("data",)} == {
+        ("all-gather", True),
+        ("reduce-scatter", True),
+    }
+    assert {c.dtype for c in large if c.axes == ("model",)} == {"bf16"}
+
+
+@needs_compiler
+@pytest.mark.slow
 def test_h100s_get_a_ragged_all_to_all_and_gather_no_tokens():
     model = ml.models.Llama(256, 64, 128, 1, 2, hidden=4096, experts=4, stacked=True, compute_dtype="bfloat16")
     mesh = ml.Mesh("data:1,expert:4", devices=find_target("h100:4").devices)

@@ -39,6 +39,8 @@ class Backend:
     """Whether it has an all-to-all whose sizes are known only when it runs."""
     least_piece_flops: float | None = None
     """Where a collective can run beside a product: the arithmetic below which a piece of one leaves the chip idle."""
+    prefetches: bool = False
+    """Whether its `options` have a scan gather the next layer's weights, and sum the last one's gradients."""
 
     attention: str | None = None
     """The family of its fused kernels."""
@@ -47,9 +49,9 @@ class Backend:
     skips_groups: bool = False
     """Whether it has a kernel for a grouped product, which leaves out the rows of other groups."""
 
-    options: Mapping[str, bool] = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)
     """For XLA."""
-    options_if_absent: Mapping[str, bool] = field(default_factory=dict)
+    options_if_absent: Mapping[str, object] = field(default_factory=dict)
     """More of them, for devices that are only planned for."""
     workarounds: tuple[str, ...] = ()
     """The passes that it needs and others do not."""

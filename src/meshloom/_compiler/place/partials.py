@@ -65,10 +65,12 @@ def _settle(module: Module, axis: str, sums: set[Node]) -> "_Search":
     }
     split = {value for value, facts in found.facts.items() if facts in working} | found.inside_experts
     stopped = {*graph.outputs, *split}
+    # A narrow sum that travels as it is takes half the bytes before it is widened.
+    narrow = module.backend.reduces_before_widening or module.group((axis,)).sums_narrow("all_reduce")
     while True:
         search = _Search(module, sums, split, stopped)
         search.visit(graph)
-        more = search.blocked or search.pointless(module.backend.reduces_before_widening)
+        more = search.blocked or search.pointless(narrow)
         if not more:
             return search
         stopped |= more

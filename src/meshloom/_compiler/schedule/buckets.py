@@ -19,6 +19,8 @@ def join_collectives(module: Module) -> None:
     for graph in module.graph.graphs():
         joined: dict[Node, list[Node]] = {}
         for first, *others in (members for members in _buckets(graph) if members[1:]):
+            if graph is not module.graph and module.backend.prefetches and first.moves[0].kind != "all_reduce":
+                continue  # XLA moves these to another trip of the loop, and joins them, only if they are plain.
             moves = tuple(node.moves[0] for node in (first, *others))
             inputs, outputs = zip(*((*node.inputs, *node.outputs) for node in (first, *others)), strict=True)
             run = partial(module.group(moves[0].axes).send, moves)

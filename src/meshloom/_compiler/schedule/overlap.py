@@ -4,6 +4,7 @@ The nodes stay, and so do their costs. What changes is what they hand each other
 arrive, and a product before a sum gives a function that computes some of its rows.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -191,12 +192,13 @@ def _scatter_in_turn(group: Group, move: Move, dim: int, count: int, rows: Rows)
 
 def _sum_in_pieces(group: Group, move: Move, dim: int, count: int, rows: Rows) -> list[Any]:
     length = move.before[dim] // count
-    shape = (*move.before[:dim], length, *move.before[dim + 1 :])
-    totals, term = [], rows(0, length)
-    for number in range(1, count + 1):
-        (total,) = group.send([replace(move, before=shape, after=shape)], term)
-        if number < count:
+    # No product is left to hide the last piece, so that one is cut in two.
+    lengths = [length] * (count - 1) + [part for part in (length - length // 2, length // 2) if part]
+    totals, term = [], rows(0, lengths[0])
+    for start, following in zip(itertools.accumulate(lengths), [*lengths[1:], 0], strict=True):
+        (total,) = group.send([replace(move, before=term.shape, after=term.shape)], term)
+        if following:
             # The barrier keeps XLA from joining the sums again, and has this one end after the next product.
-            total, term = lax.optimization_barrier((total, rows(_after(term, number * length), length)))
+            total, term = lax.optimization_barrier((total, rows(_after(term, start), following)))
         totals.append(total)
     return [lax.concatenate(totals, dim)]

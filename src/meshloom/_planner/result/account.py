@@ -74,9 +74,9 @@ def _sizes(x: Candidate) -> Sequence[float | None]:
 
 
 def _update(x: Candidate) -> str:
-    plain = ", not interleaved" * (x.interleave == 1 and "stage" in x.mesh)
+    rounds = f", interleave {x.interleave}" * bool(x.interleave and "stage" in x.mesh)
     on_host = f", {size_text(x.host_bytes)} on the host" * bool(x.host_bytes)
-    return x.update + ", frozen gathered" * (x.frozen == "gathered") + on_host + plain
+    return x.update + ", frozen gathered" * (x.frozen == "gathered") + on_host + rounds
 
 
 def _milliseconds(seconds: float | None) -> str:

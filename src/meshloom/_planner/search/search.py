@@ -262,6 +262,7 @@ def _kind(x: Strategy) -> Hashable:
 def _text(x: Strategy) -> str:
     parts = [axes_text(x.mesh.shape), x.update, *["frozen leaves gathered"] * (x.frozen == "gathered")]
     parts += [f"{x.microbatches} microbatches"] * ((x.microbatches or 1) > 1)
+    parts += [f"interleave {x.interleave}"] * bool(x.interleave)
     return ", ".join(
         parts + [f"recompute {x.recompute}"] * bool(x.recompute) + ["optimizer on the host"] * x.slots_on_host
     )

@@ -91,7 +91,9 @@ class Space:
         near += [replace(old, mesh=self._mesh(x)) for x in self._shapes if self._is_near(old.mesh.shape, x)]
         near += [replace(old, update=x) for x in reversed(UPDATES)] + [replace(old, frozen=x) for x in FROZEN]
         near += [replace(old, microbatches=counts[min(at + 1, len(counts) - 1)])] * (stages > 1)
-        near += [replace(old, interleave=None if old.interleave else 1)]
+        rounds = self._rounds(stages, old.microbatches)
+        place = rounds.index(old.interleave) if old.interleave in rounds else 0
+        near += [replace(old, interleave=x) for x in rounds[max(0, place - 1) : place + 2]]
         # Recomputing and microbatches both save activations, so more of one may do with fewer of the other.
         fewest = old.microbatches if stages > 1 else counts[0]
         for new in near + [replace(old, recompute=level, microbatches=fewest) for level in self._levels]:
@@ -128,11 +130,15 @@ class Space:
         frozen = fixed.get("frozen", old.frozen if work.frozen and is_spread and update != "replicated" else "sharded")
         count = min(self._counts(shape), key=lambda count: abs(math.log((count or 1) / (old.microbatches or 1))))
         level = old.recompute if old.recompute in self._levels else self._levels[0]
-        stages = _stages(old)
-        can_interleave = stages > 1 and not (count or 1) % stages
-        can_interleave &= not any(stack.shape[0] % (2 * stages) for stack in work.stacks)
-        interleave = old.interleave if can_interleave else None
+        interleave = old.interleave if old.interleave in self._rounds(_stages(old), count) else None
         return replace(old, update=update, frozen=frozen, microbatches=count, recompute=level, interleave=interleave)
+
+    def _rounds(self, stages: int, microbatches: int | None) -> Sequence[int | None]:
+        """The values of `interleave` that differ, from the fewest rounds up. Its default gives two."""
+        layers = math.gcd(*(stack.shape[0] for stack in self.work.stacks))
+        if stages == 1 or not layers or layers % (2 * stages) or (microbatches or 1) % stages:
+            return [None]
+        return [1, None, *(count for count in _divisors(layers // stages) if count > 2)]
 
     def _mesh(self, shape: Shape) -> Mesh:
         return self._meshes(tuple(shape.items()))
