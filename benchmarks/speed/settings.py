@@ -67,7 +67,7 @@ SETTINGS = {
         processes=2,
         peers=("jit", "annotated", "shard_map", "ddp", "zero", "fsdp", "floor"),
         targets=(
-            ("jit", 1.3),
+            ("jit", 1.35),
             ("annotated", 1.5),
             ("shard_map", 1.0),
             ("zero", 1.1),
@@ -79,7 +79,7 @@ SETTINGS = {
     "planned": _planned("Reference job", "reference", 1.5, "tensor"),
     "planned-slow": _planned("Reference job, slow link", "reference", 4.1, "tensor", slow_link=True),
     "deep": _planned("Deep job", "deep", None, "tensor", "pipeline"),
-    "deep-slow": _planned("Deep job, slow link", "deep", 1.6, "tensor", "pipeline", slow_link=True),
+    "deep-slow": _planned("Deep job, slow link", "deep", 1.4, "tensor", "pipeline", slow_link=True),
     "experts": _planned("Mixture of experts", "experts", None),
     "microbatches": Setting(
         "Reference job, 2 processes, 4 microbatches",

@@ -34,6 +34,10 @@ def _on_a_mesh(module: Module) -> bool:
     return bool(module.axes.sizes)
 
 
+def _may_cut_products(module: Module) -> bool:
+    return _on_a_mesh(module) and bool(module.backend.least_piece_flops or module.axes.across_hosts)
+
+
 def _workaround(name: str, run: Callable[[Module], None]) -> Pass:
     return Pass(name, run, lambda module: name in module.backend.workarounds)
 
@@ -69,7 +73,7 @@ PASSES = [
     Pass("write-after-reads", in_place.write_after_reads),
     Pass("buckets", buckets.join_collectives, _on_a_mesh),
     Pass("dispatch", dispatch.dispatch_tokens, lambda module: _on_a_mesh(module) and module.backend.sends_ragged),
-    Pass("overlap", overlap.overlap_products, lambda module: _on_a_mesh(module) and module.backend.least_piece_flops),
+    Pass("overlap", overlap.overlap_products, _may_cut_products),
     _workaround("as-bits", workarounds.move_as_bits),
     Pass("labels", labels.label_collectives),
 ]

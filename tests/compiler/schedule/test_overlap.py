@@ -1,4 +1,4 @@
-"""What the compiler does for GPUs, run on CPUs against one device, and read from the GPU compiler's schedule."""
+"""Products in pieces, and all else that is for GPUs: run on CPUs, and read from the GPU compiler's schedule."""
 
 from importlib.util import find_spec
 from unittest import mock
@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from oracle import assert_equal_to_one_device, on_one_device
 from passes import with_the_passes_of_gpus
 
 import meshloom as ml
+from meshloom._compiler.axes import MeshAxes
 from meshloom._compiler.report.hlo import find_collectives
 from meshloom._planner.targets.find import find_target
 
@@ -85,6 +86,24 @@ def test_tokens_that_go_only_to_their_experts_give_the_values_of_one_device(mesh
     with with_the_passes_of_gpus():
         report = assert_equal_to_one_device(*job, mesh, **options)
     assert any("the tokens of a mixture" in c.cause for c in report.collectives)
+
+
+@settings(max_examples=4)
+@given(rows=st.sampled_from([2, 4, 64]), width=st.sampled_from([48, 49]), hidden=st.sampled_from([64, 65]))
+@example(rows=2, width=48, hidden=64)
+@example(rows=64, width=48, hidden=64)
+def test_two_hosts_multiply_by_each_half_of_a_weight_if_the_rows_are_few(rows, width, hidden):
+    def loss(w, x):
+        return jnp.square(jnp.tanh(x @ w["up"]) @ w["down"] @ w["up"]).mean()
+
+    state = {"up": draw((width, hidden)), "down": draw((hidden, width))}
+    with (
+        mock.patch.object(MeshAxes, "across_hosts", True),
+        mock.patch("meshloom._compiler.schedule.buckets._SMALL_BYTES", 0),
+    ):
+        report = assert_equal_to_one_device(sgd(loss), state, [draw((rows, width))] * 2, "data:2")
+    if (width, hidden) == (48, 64):
+        assert ("f32[48,64]" in report.compiled.as_text()) == (rows == 64)
 
 
 def test_a_collective_is_hidden_if_a_product_runs_between_its_start_and_its_end():

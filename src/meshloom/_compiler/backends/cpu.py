@@ -43,13 +43,13 @@ class _Group(Group):
         ]
 
     def stacked(self, tile: Any) -> Any:
-        if not self._is_pair:
+        if not self.swaps:
             return super().stacked(tile)
         is_own = lax.iota(np.int32, 2) == self.index()
         return jnp.where(is_own.reshape(2, *[1] * tile.ndim), tile[None], self._swap(tile)[None])
 
     def scatter_stack(self, terms: Any) -> Any:
-        if self._is_pair:
+        if self.swaps:
             own, other = (lax.dynamic_index_in_dim(terms, i, 0, False) for i in (self.index(), 1 - self.index()))
             return own + from_wire(self._swap(self.to_wire(other)), terms.dtype)
         if not self.mesh.across_hosts:
@@ -58,7 +58,7 @@ class _Group(Group):
         return widened(from_wire(lax.all_to_all(self.to_wire(terms), self.axes, 0, 0), terms.dtype)).sum(0)
 
     def total(self, terms: Any) -> Any:
-        if not self._is_pair or terms.nbytes > _SHORT_BYTES:
+        if not self.swaps or terms.nbytes > _SHORT_BYTES:
             return super().total(terms)
         # One round trip, where Gloo's all-reduce takes two. With `_swap`, XLA could fuse the making of a device's own
         # term into the sum, and round the two devices' results differently.
@@ -66,7 +66,7 @@ class _Group(Group):
         return first + second
 
     @property
-    def _is_pair(self) -> bool:
+    def swaps(self) -> bool:
         return self.mesh.across_hosts and self.parts == 2
 
     def _swap(self, array: Any) -> Any:

@@ -32,6 +32,11 @@ class Group:
     def parts(self) -> int:
         return parts(self.axes, self.mesh.sizes)
 
+    @property
+    def swaps(self) -> bool:
+        """Whether it is two devices that gather and scatter by exchanging tiles, and so copy what they keep."""
+        return False
+
     def index(self) -> Any:
         return lax.axis_index(self.axes)
 

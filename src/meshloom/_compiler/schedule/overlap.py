@@ -1,17 +1,19 @@
 """Cut a product and the collective beside it into pieces, so that one piece travels while another is multiplied.
 
 The nodes stay, and so do their costs. What changes is what they hand each other: a gather gives its pieces as they
-arrive, and a product before a sum gives a function that computes some of its rows.
+arrive, and a product before a sum gives a function that computes some of its rows. Two processors send
+nothing while they multiply, but they do the same with weights, which spares them joining and cutting those.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from meshloom._compiler.lower.collectives import Group
@@ -35,14 +37,17 @@ class _Arrival(NamedTuple):
 
 def overlap_products(module: Module) -> None:
     """Have a large gather before a product, or sum after one, travel in pieces while others are multiplied."""
-    least = module.backend.least_piece_flops or 0
+    least = module.backend.least_piece_flops
+    # On an accelerator, weights and gradients wait for no product beside them, so the scheduler hides them as they are.
+    roles = ("activation", "partial sum") if least else ("weight", "gradient")
     for graph in module.graph.graphs():
         users, makers = users_of(graph), {value: node for node in graph.nodes for value in node.outputs}
         taken: set[Node] = set()
-        # Weights and gradients wait for no product beside them, so the scheduler hides them as they are.
-        moves = [x for x in graph.nodes if len(x.moves) == 1 and x.moves[0].role in ("activation", "partial sum")]
+        moves = [x for x in graph.nodes if len(x.moves) == 1 and x.moves[0].role in roles]
         for node in sorted(moves, key=lambda node: node.name != "move.all_gather"):
             (move,), group = node.moves, module.group(node.moves[0].axes)
+            if not least and (not group.swaps or move.kind == "all_reduce" or move.wire != np.float32):
+                continue
             if move.kind == "all_gather":
                 plan = _gather_plan(node, users[node.outputs[0]], group, least)
             elif move.kind in ("reduce_scatter", "all_reduce") and move.combiner == "sum":
@@ -55,10 +60,13 @@ def overlap_products(module: Module) -> None:
                     each.run = run
 
 
-def _pays(products: Sequence[Node], move: Move, pieces: int, least: float) -> bool:
-    size = max(map(math.prod, (move.before, move.after))) * move.wire.itemsize
+def _pays(products: Sequence[Node], move: Move, pieces: int, least: float | None) -> bool:
+    size = max(map(math.prod, (move.before, move.after)))
+    if least is None:
+        # The activations are cut and joined in its place, in the forward pass and in the backward.
+        return all(2 * (sum(x.size for x in (*node.inputs, *node.outputs)) - size) <= size for node in products)
     flops = max((node.traits.flops(node) for node in products if node.traits.flops), default=0)
-    return flops >= least * pieces and size >= _LEAST_PIECE_BYTES * pieces
+    return flops >= least * pieces and size * move.wire.itemsize >= _LEAST_PIECE_BYTES * pieces
 
 
 def _is_plain_product(node: Node | None) -> bool:
@@ -74,7 +82,7 @@ def _dims_of(product: Node, factors: Any) -> list[int | None]:
     return [next((i for i, dim in enumerate(dims) if dim == factors), None) for dims in (*rule.operands, *rule.results)]
 
 
-def _gather_plan(gather: Node, users: Sequence[Node | None], group: Group, least: float) -> dict[Node, Any]:
+def _gather_plan(gather: Node, users: Sequence[Node | None], group: Group, least: float | None) -> dict[Node, Any]:
     (move,), (whole,) = gather.moves, gather.outputs
     products = [user for user in users if user and _is_plain_product(user) and user.inputs.count(whole) == 1]
     is_even = move.before[move.dim] * move.parts == move.after[move.dim]
@@ -88,10 +96,11 @@ def _gather_plan(gather: Node, users: Sequence[Node | None], group: Group, least
         if user in products:
             side = user.inputs.index(whole)
             dims = _dims_of(user, user.run.split.factors.operands[side][move.dim])  # type: ignore[attr-defined]
-            # A sum of pieces would round otherwise than the one product does.
-            if dims[2] is not None:
+            # In a narrow type, a sum of pieces would round otherwise than the one product does.
+            if dims[2] is not None or (least is None and user.outputs[0].dtype == np.float32):
                 plan[user] = partial(_on_arrivals, user.run, side, dims)
-    return plan if any(run.func is _on_arrivals for run in plan.values()) else {}
+    in_pieces = [plan[user].func is _on_arrivals for user in users if user]
+    return plan if (any if least else all)(in_pieces) else {}
 
 
 def _gather_in_turn(group: Group, move: Move, tile: Any) -> list[list[_Arrival]]:
@@ -126,11 +135,15 @@ def _on_arrivals(run: Callable[..., Any], side: int, dims: Sequence[Any], *opera
         piece = _after(made[-1].piece, piece) if made else piece
         beside = other if dims[1 - side] is None else lax.dynamic_slice_in_dim(other, start, length, dims[1 - side])
         made.append(_Arrival(start, run(*((beside, piece) if side else (piece, beside)))[0]))
-    return [_joined(made, dims[2])]
+    return [reduce(jnp.add, (x.piece for x in made)) if dims[2] is None else _joined(made, dims[2])]
 
 
 def _sum_plan(
-    total: Node, makers: Mapping[Value, Node], users: Mapping[Value, Sequence[Node | None]], group: Group, least: float
+    total: Node,
+    makers: Mapping[Value, Node],
+    users: Mapping[Value, Sequence[Node | None]],
+    group: Group,
+    least: float | None,
 ) -> dict[Node, Any]:
     """For a sum of products, each of which goes nowhere else."""
     (move,), nodes, pending = total.moves, list[Node](), list(total.inputs)
