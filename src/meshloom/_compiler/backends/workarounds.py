@@ -16,6 +16,8 @@ from meshloom._layout.formats import to_bits, zeros
 
 # Of a factor such as an adapter's. The result is then small enough to transpose.
 _THIN = 64
+# From so many rows on, XLA's kernel for a transposed left factor may take half as long again as its other.
+_MANY_ROWS = 256
 
 
 def move_as_bits(module: Module) -> None:
@@ -115,8 +117,9 @@ class _OfMatrices(Bound):
             changes["precision"] = (
                 params["precision"][::-1] if isinstance(params["precision"], tuple) else params["precision"]
             )
+        if not x_sums and (is_narrow or (len(x) >= _MANY_ROWS and _THIN < x.shape[1] <= y.shape[1 - y_sums])):
+            x, x_sums = lax.optimization_barrier(x.T), 1
         if is_narrow:
-            x, x_sums = x if x_sums else lax.optimization_barrier(x.T), 1
             changes["preferred_element_type"] = np.dtype(np.float32)
         (product,) = super().__call__(x, y, **changes | {"dimension_numbers": (((x_sums,), (y_sums,)), ((), ()))})
         if is_narrow or is_swapped:  # XLA would fold a transposition back in, and for bfloat16 then fail.

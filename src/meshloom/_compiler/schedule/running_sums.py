@@ -70,13 +70,15 @@ def _move_inside(
     others: dict[Value, Value],
     counts: Value | None,
 ) -> None:
-    (inner,), count, shape = scan.bodies, scan.carries, top.shape[1:]
+    # With the first dimension kept, XLA:CPU reads, adds and writes a slice in one pass, and not in two.
+    (inner,), count, shape = scan.bodies, scan.carries, (1, *top.shape[1:])
 
     def add(name: str, run: Any, inputs: list[Value], result: Value) -> Value:
         inner.nodes.append(Node(name, inputs, [result], run))
         return result
 
     total, number = top.like(), Value((), np.dtype(np.int32))
+    names = {stack: add("reshape", _as_row, [piece], Value(shape, piece.dtype)) for stack, piece in names.items()}
     names[top] = add("dynamic_slice", _take, [total, number], Value(shape, top.dtype))
     for value, scalar in others.items():
         spread = partial(_spread, shape)
@@ -95,8 +97,12 @@ def _move_inside(
     scan.carries += 1
 
 
+def _as_row(piece: Any) -> list[Any]:
+    return [lax.expand_dims(piece, [0])]
+
+
 def _take(stack: Any, number: Any) -> list[Any]:
-    return [lax.dynamic_index_in_dim(stack, number, keepdims=False)]
+    return [lax.dynamic_index_in_dim(stack, number)]
 
 
 def _put(stack: Any, piece: Any, number: Any) -> list[Any]:
