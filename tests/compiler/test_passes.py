@@ -225,7 +225,7 @@ def test_pipeline():
 def test_running_sums():
     step = lambda w, x: ml.accumulate(lambda w, x: layers(w, x).mean(), w, x, microbatches=2)[1]  # noqa: E731
     before, after = around("running-sums", module_of(step, state(3, 4, 4, on=()), batch(4, 4), mesh="data:1"))
-    assert "add f32[3,4,4]" in before and "add f32[3,4,4]" not in after and "add f32[4,4]" in after
+    assert "add f32[3,4,4]" in before and "add f32[3,4,4]" not in after and "add f32[1,4,4]" in after
 
 
 def test_write_after_reads():
