@@ -1,7 +1,7 @@
 """Llama, GPT-2 and BERT, written for one device."""
 
 from meshloom.models._bert import BERT
-from meshloom.models._gpt2 import GPT2
+from meshloom.models._gpt2.model import GPT2
 from meshloom.models._llama.model import Llama
 from meshloom.models._load import load
 from meshloom.models._lora import LoRA

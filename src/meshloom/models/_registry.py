@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from meshloom.models import _gpt2
 from meshloom.models._family import Family
+from meshloom.models._gpt2 import model as _gpt2
 from meshloom.models._llama import model as _llama
 from meshloom.models._transformers import model as _transformers
 

@@ -1,23 +1,18 @@
 """GPT-2, with the tensor names and shapes of its Hugging Face checkpoints."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from meshloom._base.paths import flatten_with_paths
-from meshloom._checkpoint.importers.tensors import Tensor
-from meshloom._layout.lazy import Lazy
 from meshloom._ops import head as _head
 from meshloom.models import _generation, _layers, _settings
 from meshloom.models._family import Family, scoring, staged
-from meshloom.models._files import checked_tensor, lazy_weight
+from meshloom.models._gpt2 import decoder, tensors
 from meshloom.models._layers import Params, Patterns, Rows
-from meshloom.models._quantized import with_weight
 from meshloom.models._tokens import Tokens, as_rows, shifted, starts_of
 
 # Width, layers and heads.
@@ -280,8 +275,8 @@ class GPT2(_settings.Sizes):
         """
         ids = _layers.check_ids(input_ids, vocabulary=self.vocabulary, shortest=1, longest=self.context)
         params = _layers.cast(params, self.compute_dtype)
-        x, _ = _output(self, params, Tokens.of(as_rows(ids), starts_of(segments, ids)), key)
-        logits = jnp.einsum("...d,vd->...v", x, _table(self, params).astype(x.dtype)).astype(jnp.float32)
+        x, _ = decoder.output(self, params, Tokens.of(as_rows(ids), starts_of(segments, ids)), key)
+        logits = jnp.einsum("...d,vd->...v", x, decoder.table(self, params).astype(x.dtype)).astype(jnp.float32)
         return logits.reshape(*ids.shape, self.vocabulary)
 
     def log_probs(
@@ -309,8 +304,8 @@ class GPT2(_settings.Sizes):
         """
         ids = _layers.check_ids(input_ids, vocabulary=self.vocabulary, shortest=2, longest=self.context + 1)
         tokens, targets = shifted(ids, segments)
-        x, _ = _output(self, params, tokens, key)
-        return _head.log_probs(x, _table(self, params), targets).reshape(*ids.shape[:-1], -1)
+        x, _ = decoder.output(self, params, tokens, key)
+        return _head.log_probs(x, decoder.table(self, params), targets).reshape(*ids.shape[:-1], -1)
 
     def loss(
         self,
@@ -399,7 +394,7 @@ class GPT2(_settings.Sizes):
         ids = _layers.check_ids(input_ids, vocabulary=self.vocabulary, shortest=1, longest=self.context)
         ends = () if end_tokens is None else end_tokens
         how = dict[str, Any](key=key, temperature=temperature, top_k=top_k, mask=mask, end_tokens=ends, samples=samples)
-        return _generation.generate(_DECODER, self, params, ids, tokens, **how)
+        return _generation.generate(decoder.DECODER, self, params, ids, tokens, **how)
 
     def _init_block(self, key: jax.Array) -> Params:
         width, hidden = self.width, self.hidden or 4 * self.width
@@ -419,107 +414,12 @@ class GPT2(_settings.Sizes):
         }
 
 
-Mix = Callable[[Any, jax.Array, jax.Array, jax.Array, jax.Array | None], jax.Array]
-"""Attention, from a layer's cache, its queries, keys and values by head, and a key for dropout."""
-
-
-def _decode(
-    model: GPT2, params: Params, tokens: Tokens, key: jax.Array | None, mix: Mix, cache: Any = None
-) -> tuple[jax.Array, Any]:
-    """The normed output, and each layer's keys and values."""
-    weights = _layers.cast(params["transformer"], model.compute_dtype)
-    # The residual stream stays in float32: in published weights a few of its features are very large.
-    places = weights["wpe"]["weight"]
-    # A slice's gradient is split as the table is, where a look-up's would be summed whole.
-    is_plain = cache is None and tokens.segments is None and tokens.reach is None
-    places = places[: tokens.ids.shape[1]] if is_plain else places[tokens.positions]
-    x = _layers.add_bias(weights["wte"]["weight"][tokens.ids], places).astype(jnp.float32)
-    count = model.layers if model.stacked else len(weights["h"])
-    keys = _layers.split_key(key, count + 1)
-    x = _layers.dropout(x, model.embedding_dropout, keys[0])
-    block: Callable[..., Any] = partial(_block, model, mix)
-    block = jax.checkpoint(block, prevent_cse=not model.stacked) if model.remat else block
-    layers: Any = weights["h"], None if key is None else keys[1:], cache
-    if not model.stacked:
-        layers = zip(weights["h"], keys[1:], cache or [None] * count, strict=True)
-    x, kept = _layers.through_layers(model.stacked, block, x, layers)
-    return _layers.layer_norm(weights["ln_f"], x, model.epsilon), kept
-
-
-def _block(model: GPT2, mix: Mix, x: jax.Array, inputs: tuple[Params, jax.Array | None, Any]) -> tuple[jax.Array, Any]:
-    layer, block_key, cache = inputs
-    keys = iter(_layers.split_key(block_key, 3))
-
-    def add(x: jax.Array, projection: Params, inner: jax.Array) -> jax.Array:
-        return x + _layers.dropout(_dense(projection, inner).astype(x.dtype), model.dropout, next(keys))
-
-    attention, mlp = layer["attn"], layer["mlp"]
-    # The softmax cancels the keys' bias. Left in, its gradient is rounding noise, which Adam magnifies.
-    bias = jnp.where(jnp.arange(3 * model.width) // model.width == 1, 0, attention["c_attn"]["bias"])
-    joined = _dense(attention["c_attn"] | {"bias": bias}, _layers.layer_norm(layer["ln_1"], x, model.epsilon))
-    q, k, v = (part.reshape(*x.shape[:-1], model.heads, -1) for part in jnp.split(joined, 3, axis=-1))
-    x = add(x, attention["c_proj"], mix(cache, q, k, v, next(keys)).reshape(x.shape))
-    hidden = jax.nn.gelu(_dense(mlp["c_fc"], _layers.layer_norm(layer["ln_2"], x, model.epsilon)))
-    return add(x, mlp["c_proj"], hidden), (k, v)
-
-
-def _dense(params: Params, x: jax.Array) -> jax.Array:
-    y = with_weight(jnp.matmul, x, params["weight"])
-    return _layers.add_bias(y + _layers.low_rank(params, x) if _layers.has_adapter(params) else y, params["bias"])
-
-
-def _prefill(model: GPT2, params: Params, tokens: Tokens, key: jax.Array | None = None) -> tuple[jax.Array, Any]:
-    visible = tokens.visible()[:, None]
-
-    def mix(cache: None, q: jax.Array, k: jax.Array, v: jax.Array, key: jax.Array | None) -> jax.Array:
-        return _layers.attend(q, k, v, visible, partial(_layers.dropout, rate=model.attention_dropout, key=key))
-
-    return _decode(model, params, tokens, key, mix)
-
-
-def _output(model: GPT2, params: Params, tokens: Tokens, key: jax.Array | None) -> tuple[jax.Array, None]:
-    return _prefill(model, params, tokens, key)[0], None
-
-
-def _advance(
-    model: GPT2, params: Params, tokens: Tokens, cache: Any, attend: _generation.Attend
-) -> tuple[jax.Array, Any]:
-    return _decode(model, params, tokens, None, lambda cache, q, k, v, _: attend(cache, q, k, v), cache)
-
-
-def _table(model: GPT2, params: Params) -> jax.Array:
-    return jnp.asarray(params["transformer"]["wte"]["weight"])
-
-
-def _tensor_names(model: GPT2, path: str) -> dict[str, tuple[int, ...]]:
-    name = path.replace("/", ".")
-    start, blocks, rest = f".{name}".partition(".h.")
-    if not (model.stacked and blocks):
-        return {name: ()}
-    return {f"{start}.h.{layer}.{rest}"[1:]: (layer,) for layer in range(model.layers)}
-
-
-def _from_tensors(model: GPT2, tensors: Mapping[str, Tensor], source: object) -> Params:
-    stored = {name.removeprefix("transformer."): tensor for name, tensor in tensors.items()}
-    if any(name.startswith(f"h.{model.layers}.") for name in stored):
-        raise ValueError(f"{source} holds more than the {model.layers} layers that config.json gives")
-
-    def leaf(path: str, shape: tuple[int, ...]) -> Lazy:
-        names = _tensor_names(model, path.removeprefix("transformer/")).items()
-        return lazy_weight({i: checked_tensor(stored.get(n), n, shape[len(i) :], source) for n, i in names}, shape)
-
-    paths, leaves, structure = flatten_with_paths(jax.eval_shape(lambda: model.init(jax.random.key(0))))
-    return structure.unflatten([leaf(path, x.shape) for path, x in zip(paths, leaves, strict=True)])
-
-
-_DECODER = _generation.Decoder(_prefill, _advance, _table)
-
 FAMILY = Family(
     model=GPT2,
     model_types=("gpt2",),
-    from_tensors=_from_tensors,
-    tensor_names=_tensor_names,
-    score=scoring(_output, _table),
+    from_tensors=tensors.from_tensors,
+    tensor_names=tensors.tensor_names,
+    score=scoring(decoder.output, decoder.table),
     kept_values=lambda model, tokens: 22 * model.width + 2 * model.heads * tokens,
     projections=("c_attn", "c_proj", "c_fc"),
     tables=lambda model: ("wte",),
