@@ -82,7 +82,9 @@ class Session:
         _cluster.agree("the training run", facts | {"the text": self.fingerprint, "--check": settings.check})
         notes = [*trainer.notes, *self._check_data()]
 
-        self.step, self.loss, self._saved = 0, math.nan, 0
+        self.step, self.loss = 0, math.nan
+        self._saved: int | None = 0
+        """The step that is on disk, unless the run has resumed from memory."""
         self.speed: float | None = None
         self.rows: list[dict[str, Any]] = []
         """The metrics of this start, if there is no file of them."""
@@ -123,7 +125,7 @@ class Session:
             return []
         if (saved := checkpoints.restore(self.trainer.loop)) is None:
             raise ValueError("the run's only snapshot is damaged, and it has no checkpoint yet; start it again")
-        self._saved = saved.step if saved.path else -1
+        self._saved = saved.step if saved.path else None
         self.step, self.loss, position = saved.step, saved.extra["loss"], saved.position
         if "settings" not in saved.extra:
             position = migration.position_of(self.trainer.feed, self.earlier, saved.step)
@@ -168,7 +170,7 @@ class Session:
         elif self.step:
             say(
                 "; ".join(
-                    [f"Resuming {settings.out} from step {self.step}" + " in memory" * (self._saved < 0), *changes]
+                    [f"Resuming {settings.out} from step {self.step}" + " in memory" * (self._saved is None), *changes]
                 )
             )
         for note in notes:
@@ -190,7 +192,7 @@ class Session:
             stopped_by = (
                 self._train(stops.stop_requested if is_main else lambda: None) if self.step < self.steps else None
             )
-            if self.step > self._saved:  # It resumed from a snapshot, and has taken no step.
+            if self.step != self._saved:  # It resumed from a snapshot, and has taken no step.
                 self._save()
         self.summary: dict[str, Any] = {
             "step": self.step,
@@ -304,7 +306,7 @@ class Session:
         except _cluster.HostError:
             raise
         except Exception:
-            if self.checkpoints is not None and self.step > self._saved:
+            if self.checkpoints is not None and self.step != self._saved:
                 self.trainer.feed.seek(position)
                 self._save()
                 self.display.say(f"Saved step {self.step}; once the error below is mended, {self._way_on()}")
