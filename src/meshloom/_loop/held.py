@@ -169,6 +169,7 @@ class HeldState:
     def _choose_again(self) -> None:
         def dealt(format: Format) -> Format:
             axes = tuple(axis for axis in format.spec[0] if format.mesh.shape[axis] > 1) if format.shape else ()
+            axes = axes if format.total_bytes else ()
             return replace(format, rounds=self.rounds.get((axes, format.shape[0]), 1)) if axes else format
 
         (cells, asked, whole), chosen = self._layouts, dict[Cell, Storage]()

@@ -22,15 +22,19 @@ def interleaved(held: HeldState, strategy: Strategy, build: Callable[[], T], mod
     obstacles = (_obstacle(pipeline, before, rounds, is_asked) for pipeline in before.pipelines)
     obstacle = next(filter(None, obstacles), None) if before.pipelines else "no microbatches flow through stages"
     if obstacle is None:
+        version = held.version
         held.interleave({(pipeline.axes, pipeline.layers): rounds for pipeline in before.pipelines})
         after = module_of(built := build())
         is_whole = [pipeline.rounds for pipeline in after.pipelines] == [rounds] * len(before.pipelines)
         if is_whole and (is_asked or _weights_sent(after) <= _weights_sent(before)):
             return built
         held.interleave({})
-        obstacle = "the step does not scan the stacked leaves of the state in their own order"
+        held.version = version  # The programs so far are still good.
+        obstacle = "the step scans other stacks than leaves of the loop's state, in their own order"
     if is_asked:
-        raise ValueError(f"Cannot interleave={rounds}, since {obstacle}. Leave it out, and see explain().notes.")
+        raise ValueError(
+            f"Cannot interleave={rounds}, since {obstacle}. Leave it out; explain() then says how the stages run."
+        )
     return plain
 
 

@@ -100,6 +100,9 @@ def test_all_that_reads_or_writes_the_state_keeps_its_order(tmp_path):
         return y, means, state["params"]["layers"]["up"][1]
 
     assert_trees_close(loop.apply(outputs, batches[1]), outputs(after[0], batches[1]))
+    assert_trees_close(
+        loop.evaluate(lambda state, x, _: outputs(state, x)[0], batches), outputs(after[0], np.vstack(batches))[0]
+    )
     ml.save(tmp_path / "first", loop)
     plain.restore(tmp_path / "first")
     assert_trees_close(plain.state, after[0])
@@ -113,6 +116,11 @@ def test_all_that_reads_or_writes_the_state_keeps_its_order(tmp_path):
     loop.update(lambda _, new: new, after[0])
     assert_trees_close(loop.state, after[0])
     assert loop.check(batches[1]).ok
+    with ml.CheckpointManager(tmp_path / "run") as manager:
+        manager.snapshot(1, loop)
+        loop.step(batches[1])
+        manager.restore(plain), manager.restore(loop)
+    assert_trees_close([plain.state, loop.state], [after[0]] * 2)
 
 
 def test_a_variable_in_an_interleaved_state_reads_and_writes_in_order():
@@ -154,18 +162,38 @@ def test_by_default_it_is_left_out_where_the_counts_do_not_divide(layers, microb
     assert report.bubble == pytest.approx(1 / (microbatches + 1))
 
 
-def test_by_default_it_is_left_out_where_the_step_would_gather_a_stack_for_it():
-    inner, state = accumulating(regression_loss, {"layers": stack(4, 32, 32)}, 2)
+def test_by_default_it_is_left_out_where_the_step_would_send_a_stack_for_it():
+    inner, state = accumulating(regression_loss, {"layers": stack(8, 32, 32)}, 2)
 
     def step(state, x):
         state, value = inner(state, x)
-        return state, (value, jnp.cumsum(state["params"]["layers"]["up"], 0)[1:].max())
+        return state, (value, jnp.square(jnp.diff(state["params"]["layers"]["up"], axis=0)).sum())
 
-    sent = [
-        sum(c.bytes * c.count for c in staged((step, state), interleave=x).explain(draw(0, 2, 32)).collectives)
-        for x in (None, 1)
-    ]
-    assert sent[0] < sent[1] + 2**10
+    chosen, asked = (staged((step, state), interleave=x).explain(draw(0, 2, 32)) for x in (None, 2))
+    assert chosen.bubble == pytest.approx(1 / 3) and chosen.sent_bytes < asked.sent_bytes
+
+
+def test_a_loop_that_cannot_interleave_keeps_its_programs():
+    traces = []
+
+    def loss(params, x):
+        traces.append(x.shape)
+        return regression_loss(jax.tree.map(lambda w: w[::-1], params), x)
+
+    loop = staged(accumulating(loss, {"layers": stack(4)}, 2))
+    counts = [(loop.step(draw(0, rows, 8)), len(traces))[1] for rows in (2, 4, 2, 4)]
+    assert loop.explain().bubble == pytest.approx(1 / 3) and counts[1] == counts[3]
+
+
+def test_an_empty_stack_stays_as_it_is():
+    inner, state = accumulating(regression_loss, {"layers": stack(4)}, 2)
+
+    def step(state, x):
+        trained, value = inner(state[0], x)
+        return (trained, state[1]), value
+
+    job = step, (state, {"layers": [np.zeros((4, 0), np.float32)]})
+    assert "2 rounds" in assert_equal_to_one_device(*job, [draw(0, 2, 8)], "stage:2", layouts=STAGED).notes[0]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jobs import draw
 from oracle import assert_trees_close, on_one_device
+from pipeline_jobs import accumulating, regression_loss, stack
 from processes import launch, python, records
 
 import meshloom as ml
@@ -243,3 +245,14 @@ print(f"total={ml.Loop(step, x).step(x)}")
     done = launch("-n", "2", "--", *python(script))
     assert records(done.stdout, "total") == [4, 4], done.stderr
     assert "the rates are assumed" in records(done.stdout, "notes")[0][-1]
+
+
+def test_a_plan_chooses_and_keeps_its_rounds(tmp_path, links, two_devices):
+    links(1e11)
+    job, batch = accumulating(regression_loss, {"layers": stack(8, 64, 512)}, 2), draw(0, 512, 64)
+    ml.plan(*job, batch, mesh="stage:2", microbatches=2, compiles=1).save(tmp_path / "plan.json")
+    plan = ml.Plan.load(tmp_path / "plan.json")
+    loop = ml.Loop(*job, plan=plan)
+    loop.step(batch)
+    assert plan.best.interleave == 4 and loop.explain().bubble == pytest.approx(1 / 9)
+    assert_trees_close(loop.state, on_one_device(*job, [batch])[0])
