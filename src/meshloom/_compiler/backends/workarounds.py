@@ -16,8 +16,8 @@ from meshloom._layout.formats import to_bits, zeros
 
 # Of a factor such as an adapter's. The result is then small enough to transpose.
 _THIN = 64
-# From so many rows on, XLA's kernel for a transposed left factor may take half as long again as its other.
-_MANY_ROWS = 256
+# With so many rows, XLA's kernel for a transposed left factor takes up to 1.4 times as long as a copy and its other.
+_SLOW_ROWS = range(256, 512)
 
 
 def move_as_bits(module: Module) -> None:
@@ -117,7 +117,7 @@ class _OfMatrices(Bound):
             changes["precision"] = (
                 params["precision"][::-1] if isinstance(params["precision"], tuple) else params["precision"]
             )
-        if not x_sums and (is_narrow or (len(x) >= _MANY_ROWS and _THIN < x.shape[1] <= y.shape[1 - y_sums])):
+        if not x_sums and (is_narrow or (len(x) in _SLOW_ROWS and _THIN < x.shape[1] <= y.shape[1 - y_sums])):
             x, x_sums = lax.optimization_barrier(x.T), 1
         if is_narrow:
             changes["preferred_element_type"] = np.dtype(np.float32)
