@@ -28,6 +28,7 @@ class Loops:
         self.carries: list[tuple[Value, Value, Value]] = []
         """Each one's first value, and its names at the top and the end of a tick."""
         self.staged: list[Node] = []
+        """The scans that run a stage's layers."""
 
     def during(self, ticks: TickSet, start: int) -> None:
         """Mark the nodes from `start` on, which were just written."""

@@ -31,12 +31,11 @@ class Rings:
 
     def read(self, value: Value, depth: int, lag: Callable[[Any], Any]) -> Value:
         ring, start = self.find(value, depth, lag)
+        rows = ring.shape[0] // self._rings[value][0]
 
         def read(ring: Any, start: Any) -> Any:
-            rows = lax.dynamic_slice_in_dim(ring, start, len(ring) // depth, allow_negative_indices=False)
-            return rows.reshape(value.shape)
+            return lax.dynamic_slice_in_dim(ring, start, rows, allow_negative_indices=False).reshape(value.shape)
 
-        depth = self._rings[value][0]
         return self.loops.line.add("dynamic_slice", read, [ring, start], value)
 
     def _write(self, value: Value, depth: int) -> Value:

@@ -187,6 +187,8 @@ class Ticks:
             return self.computed(value, timing)
         if value not in self.timings:
             return value
+        if not value.size:
+            return self.line.zeros(value)
         lags, clock = self.lags(value, timing), self.clock
         pace = clock.stages if in_every_round and clock.rounds > 1 else 0
         key = value, (*lags, *timing.delays) if pace else lags
