@@ -107,9 +107,9 @@ def new_loop(mesh, base=BASE):
 def test_frozen_weights_are_neither_fetched_nor_written_again_even_after_a_resume(run, monkeypatch):
     fetched, device_tiles = [], sources._device_tiles
 
-    def counted(buffer, shape):
+    def counted(buffer, shape, rounds):
         fetched.append(shape)
-        yield from device_tiles(buffer, shape)
+        yield from device_tiles(buffer, shape, rounds)
 
     monkeypatch.setattr(sources, "_device_tiles", counted)
     loop, written, states = new_loop("data:4"), [], {}
