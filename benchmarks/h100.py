@@ -39,6 +39,7 @@ JOBS = {
     "lora-in-24": ("llama-3-8b", "data:1", LORA, 24),
     "nf4": ("llama-3-8b", "data:1", LORA | {"quantize": "nf4"}),
     "nf4-in-24": ("llama-3-8b", "data:1", LORA | {"quantize": "nf4"}, 24),
+    "mixtral": ("mixtral-8x7b", "data:1,expert:8", LORA | {"batch": 8}),
     "70b": ("llama-3-70b", "data:1", LORA | {"quantize": "nf4"}),
 }
 

@@ -248,3 +248,5 @@ def test_a_balance_loss_is_the_whole_batchs_in_any_microbatches(folder, tmp_path
     for count in (1, 2):
         run = ml.train(records, model=source, context=17, batch=4, microbatches=count, mesh="data:2,expert:3", **SGD)
         np.testing.assert_allclose(figures(run)[0], [loss, optax.tree.norm(grads)], rtol=2e-5)
+    *_, batch = run.loop.explain().compiled.input_shardings[0]
+    assert any(("data", "expert") in sharding.spec for sharding in batch)

@@ -62,8 +62,13 @@ class Room:
         return cls(model, mesh, most, min(most, _AMPLE_ON_CPU) if backend_of(mesh.devices.flat[0]).is_host else most)
 
     @property
+    def batch_axes(self) -> tuple[str, ...]:
+        """The experts' devices share the rows too, or each would do all the attention."""
+        return tuple(axis for axis in ("data", "expert") if axis in self.mesh.shape)
+
+    @property
     def replicas(self) -> int:
-        return self.mesh.shape["data"]
+        return math.prod(self.mesh.shape[axis] for axis in self.batch_axes)
 
     def needs_recomputation(self, rows: int, tokens: int) -> bool:
         return self._bytes(rows, tokens, remat=False) > self.most

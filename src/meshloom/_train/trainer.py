@@ -172,10 +172,20 @@ class Trainer:
             update = "layerwise"
         if "seq" in mesh.shape:
             names = self.step.batch([], step=1, rate=0)["rows"].keys() - {"is_example"}
-            by_token = {f"rows/{name}": ("data", *[None] * self.step.has_parts, "seq") for name in sorted(names)}
+            by_token = {
+                f"rows/{name}": (room.batch_axes, *[None] * self.step.has_parts, "seq") for name in sorted(names)
+            }
         stays = update == "sharded" and self.outline.frozen_bytes and room.holds_gathered(self.outline.frozen_bytes)
-        layouts, frozen = self.network.layouts(mesh), "gathered" if stays else "sharded"
-        return Loop(self.step, state, mesh=mesh, layouts=layouts, batch_layouts=by_token, update=update, frozen=frozen)
+        return Loop(
+            self.step,
+            state,
+            mesh=mesh,
+            layouts=self.network.layouts(mesh),
+            batch_axis=room.batch_axes,
+            batch_layouts=by_token,
+            update=update,
+            frozen="gathered" if stays else "sharded",
+        )
 
     def batch(self, step: int, rate: float) -> tuple[dict[str, Any], dict[str, float]]:
         """The next one, and any metrics of its making."""

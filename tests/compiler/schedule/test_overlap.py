@@ -163,7 +163,7 @@ def test_h100s_get_a_ragged_all_to_all_and_gather_no_tokens():
     options = {"layouts": model.layouts, "batch_layouts": {"*": (("data", "expert"),)}}
     loop = ml.Loop(sgd(model.loss), lambda: model.init(jax.random.key(0)), mesh=mesh, **options)
     found = loop.explain(np.zeros((20, 65), np.int32)).collectives
-    assert any(c.kind == "ragged-all-to-all" for c in found)
+    assert {c.cause for c in found if c.kind == "ragged-all-to-all"} == {"the tokens of a mixture"}
     # The one that is left is for the gradient of the table of tokens.
     assert (
         sum(

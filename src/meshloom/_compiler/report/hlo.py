@@ -139,6 +139,8 @@ def find_collectives(
         # It also writes some reduce-scatters as a fusion of an all-reduce and a slice.
         kind = "reduce-scatter" if computation.startswith("all-reduce-scatter") else kind
         planned = plan[int(label[1])] if plan and (label := _LABEL.search(line)) else None
+        if planned is None and kind == "ragged-all-to-all":  # XLA rewrites it, and drops its name.
+            planned = next((each for each in plan if each.kind == kind), None)
         axes = _group_axes(line, mesh) or (planned.axes if planned else ())
         collective = Collective(
             kind, dtype, size, group, 1, len(loops) > outer_loops, axes, hidden=is_hidden or bool(chain)

@@ -55,7 +55,7 @@ def dispatch_tokens(module: Module) -> None:
                 for mover in [*(makers[node.inputs[i]] for i in taken), *([scatter] if scatter and returns else [])]:
                     mover.run = pass_through
                 node.run = _Dispatched(node.run, node.params["kernel"], module.group(axes), of_experts, taken, returns)
-                node.label = module.label("all_to_all", axes, "the tokens of a mixture")
+                node.label = module.label("ragged-all-to-all", axes, "the tokens of a mixture")
 
 
 def _is_even(move: Move) -> bool:
