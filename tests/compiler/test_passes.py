@@ -12,6 +12,7 @@ from jax import lax
 from passes import around, batch, module_of, names, state, with_the_passes_of_gpus
 
 import meshloom as ml
+from meshloom._compiler.backends import workarounds
 from meshloom._compiler.driver import PASSES
 from meshloom.models._llama.experts import mixture
 
@@ -140,6 +141,25 @@ def test_as_matrices():
     )
     (product,) = (eqn for eqn in traced.eqns if eqn.primitive.name == "dot_general")
     assert [x.aval.shape for x in product.invars] == [(6, 4), (6, 5)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "rows", "factors"),
+    [
+        ({"avx2"}, 72, [(72, 128), (128, 80)]),
+        ({"avx2"}, 256, [(80, 128), (128, 256)]),
+        ({"avx2", "avx512f"}, 72, [(128, 72), (128, 80)]),
+    ],
+)
+def test_a_gradients_factor_is_transposed_where_the_processor_gains(flags, rows, factors, monkeypatch):
+    monkeypatch.setattr(workarounds, "common_flags", lambda: flags)
+    x, y = (np.random.default_rng(n).standard_normal((128, n), "f") for n in (rows, 80))
+    module = module_of(lambda x, y: jnp.einsum("td,te->de", x, y), batch(*x.shape), batch(*y.shape))
+    around("as-matrices", module)
+    traced = jax.jit(lambda *xs: module.graph.nodes[0].run(*xs)[0]).trace(x, y)
+    (product,) = (eqn for eqn in traced.jaxpr.eqns if eqn.primitive.name == "dot_general")
+    assert [x.aval.shape for x in product.invars] == factors
+    np.testing.assert_allclose(traced.lower().compile()(x, y), x.T @ y, atol=1e-4)
 
 
 def test_partial_sums():

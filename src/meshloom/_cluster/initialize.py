@@ -9,7 +9,7 @@ import jax
 from meshloom import _cluster
 from meshloom._base.counts import checked_count
 from meshloom._base.host import is_host
-from meshloom._cluster import environment, faults, gpus, wire
+from meshloom._cluster import environment, faults, gpus, processor, wire
 from meshloom._cluster.channel import Channel
 from meshloom._cluster.cpu_settings import add_threads_for, keep_freed_memory, stop_preemption_on_waking
 from meshloom._cluster.faults import Fault, HostError, Timeouts
@@ -76,6 +76,8 @@ def initialize(
     if job is not None and not jax.distributed.is_initialized():
         with faults.joining(), excusing_variables():
             _join(job, timeouts)
+            _cluster.connect(timeouts)
+            processor.share_flags()
     elif jax.distributed.is_initialized():
         _start_backend(timeouts)
     elif can_restart() and (own := _gpus_of_place()) and not has_started():

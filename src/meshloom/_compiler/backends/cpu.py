@@ -1,8 +1,6 @@
 """Processors. Between processes their collectives are Gloo's."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -10,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from meshloom._cluster.processor import own_flags
 from meshloom._compiler.backends import Backend
 from meshloom._compiler.lower.collectives import Group, from_wire, widened
 
@@ -74,12 +73,6 @@ class _Group(Group):
         return self.permute(array, [(0, 1), (1, 0)])
 
 
-def _has_bfloat16(device: jax.Device) -> bool:
-    with suppress(OSError):
-        return "avx512_bf16" in Path("/proc/cpuinfo").read_text("utf-8").split()
-    return False
-
-
 def _caveats() -> dict[str, str]:
     found = {
         "narrow sums": "One device is likely the one that is wrong: on CPU, XLA keeps the running total in 16 bits, "
@@ -101,7 +94,7 @@ def _caveats() -> dict[str, str]:
 BACKEND = Backend(
     ("cpu",),
     is_host=True,
-    has_bfloat16=_has_bfloat16,
+    has_bfloat16=lambda device: "avx512_bf16" in own_flags(),
     group=_Group,
     workarounds=("as-matrices", "separate-reads", "as-bits"),
     caveats=_caveats(),

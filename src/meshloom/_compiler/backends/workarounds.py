@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from meshloom._cluster.processor import common_flags
 from meshloom._compiler.module import Module
 from meshloom._graph.binding import Bound
 from meshloom._graph.graph import Node, Shape, Value
@@ -16,8 +18,9 @@ from meshloom._layout.formats import to_bits, zeros
 
 # Of a factor such as an adapter's. The result is then small enough to transpose.
 _THIN = 64
-# With so many rows, XLA's kernel for a transposed left factor takes up to 1.4 times as long as a copy and its other.
-_SLOW_ROWS = range(256, 512)
+# XLA's kernel for a transposed left factor can be slower than a copy and its other kernel: with AVX2 by up to twice,
+# from so many rows on, and with AVX-512 by up to 1.4 times, for these.
+_SLOW_FROM, _SLOW_WITH_AVX512 = 128, range(256, 512)
 
 
 def move_as_bits(module: Module) -> None:
@@ -60,9 +63,13 @@ def separate_reads(module: Module) -> None:
 
 
 def _written_out(array: Any) -> list[Any]:
+    return [_apart(lambda array: array, array)]
+
+
+def _apart(fn: Callable[[Any], Any], array: Any) -> Any:
     # JAX 0.10 drops a barrier before it fuses, but nothing is fused across a branch. The last is never taken.
-    index = (to_bits(array).ravel()[0] != 0).astype(np.int32)
-    return [lax.switch(index, [lambda: array, lambda: array, lambda: zeros(array.shape, array.dtype)])]
+    index, made = (to_bits(array).ravel()[0] != 0).astype(np.int32), jax.eval_shape(fn, array)
+    return lax.switch(index, [fn, fn, lambda _: zeros(made.shape, made.dtype)], array)
 
 
 def multiply_as_matrices(module: Module) -> None:
@@ -107,24 +114,38 @@ class _OfMatrices(Bound):
         (x, x_sums), (y, y_sums) = (
             (lax.reshape(f, view[0]), view[1]) for f, view in zip(factors, (left, right), strict=True)
         )
-        # The left factor is the one that may have to be transposed, so a thin one goes there.
-        if (
-            is_swapped := x_sums == 0
-            and y.shape[1 - y_sums] <= min(_THIN, x.shape[1] // 16)
-            and not isinstance(params["precision"], lax.DotAlgorithm)
-        ):
+        may_swap = x_sums == 0 and not isinstance(params["precision"], lax.DotAlgorithm)
+        if is_swapped := may_swap and _is_better_swapped(x.shape, y.shape[1 - y_sums], is_narrow):
             x, x_sums, y, y_sums = y, y_sums, x, x_sums
             changes["precision"] = (
                 params["precision"][::-1] if isinstance(params["precision"], tuple) else params["precision"]
             )
-        if not x_sums and (is_narrow or (len(x) in _SLOW_ROWS and _THIN < x.shape[1] <= y.shape[1 - y_sums])):
-            x, x_sums = lax.optimization_barrier(x.T), 1
+        if not x_sums and (is_narrow or _is_better_copied(x.shape, y.shape[1 - y_sums])):
+            x, x_sums = lax.optimization_barrier(x.T) if is_narrow else _apart(jnp.transpose, x), 1
         if is_narrow:
             changes["preferred_element_type"] = np.dtype(np.float32)
         (product,) = super().__call__(x, y, **changes | {"dimension_numbers": (((x_sums,), (y_sums,)), ((), ()))})
         if is_narrow or is_swapped:  # XLA would fold a transposition back in, and for bfloat16 then fail.
             product = lax.optimization_barrier(product).astype(params["preferred_element_type"] or x.dtype)
         return [lax.reshape(product.T if is_swapped else product, left[2] + right[2])]
+
+
+def _has_only_avx2() -> bool:
+    return common_flags() & {"avx2", "avx512f"} == {"avx2"}
+
+
+def _is_better_copied(left: Shape, columns: int) -> bool:
+    """Whether to transpose a left factor before the product, whose result has so many `columns`."""
+    terms, rows = left
+    is_slow = terms >= _SLOW_FROM if _has_only_avx2() else terms in _SLOW_WITH_AVX512 and rows <= columns
+    return is_slow and rows > _THIN
+
+
+def _is_better_swapped(left: Shape, columns: int, is_narrow: bool) -> bool:
+    """The left factor is the one that may have to be transposed. If they swap, that is the other one and the result."""
+    terms, rows = left
+    is_slow = not is_narrow and _has_only_avx2() and terms >= _SLOW_FROM
+    return (is_slow and (terms + rows) * columns < terms * rows) or columns <= min(_THIN, rows // 16)
 
 
 def _as_matrix(shape: Shape, summed: list[int]) -> tuple[Shape, int, Shape] | None:

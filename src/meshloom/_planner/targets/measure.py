@@ -177,7 +177,8 @@ class _Bench:
     def runs(self) -> dict[str, Run]:
         def layer(x: jax.Array, weight: jax.Array) -> list[jax.Array]:
             y = x @ weight
-            return [jnp.clip(new, 1e-3, 1e-2) for new in (y @ weight.T, x.T @ y)]
+            # Not `x.T`: a CPU's kernel for that can be slow, and then the compiler steers round it.
+            return [jnp.clip(new, 1e-3, 1e-2) for new in (y @ weight.T, x.reshape(x.shape[::-1]) @ y)]
 
         streams = [(_STREAM_ELEMENTS * self._scale**2,)] * _STREAMS
         runs = {}
