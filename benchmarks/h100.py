@@ -36,23 +36,23 @@ JOBS = {
     "full": ("llama-3-8b", "data:8", FULL),
     "float8": ("llama-3-8b", "data:8", FULL | {"precision": "float8"}),
     "lora": ("llama-3-8b", "data:1", LORA),
-    "lora-in-24": ("llama-3-8b", "data:1", LORA, 24),
+    "lora-layerwise": ("llama-3-8b", "data:1", LORA | {"update": "layerwise"}),
     "nf4": ("llama-3-8b", "data:1", LORA | {"quantize": "nf4"}),
-    "nf4-in-24": ("llama-3-8b", "data:1", LORA | {"quantize": "nf4"}, 24),
+    "nf4-layerwise": ("llama-3-8b", "data:1", LORA | {"quantize": "nf4", "update": "layerwise"}),
     "mixtral": ("mixtral-8x7b", "data:1,expert:8", LORA | {"batch": 8}),
     "70b": ("llama-3-70b", "data:1", LORA | {"quantize": "nf4"}),
 }
 
 
-def trainer_of(stack, name, axes, options, card=80):
-    """As for a run that resumes, which reads no weights. It chooses as if it had cards of `card` GiB."""
+def trainer_of(stack, name, axes, options):
+    """As for a run that resumes, which reads no weights."""
     mesh = ml.Mesh(axes, devices=find_target(f"h100:{math.prod(map(int, re.findall(r'[0-9]+', axes)))}").devices)
     text = Path(stack.enter_context(tempfile.TemporaryDirectory()), "text.txt")
     text.write_text("some text\n" * 100_000)
     record = {"config": ml.models.Llama.named(name).to_config(), "dtype": "bfloat16", "stacked": True, "end_tokens": []}
     earlier = Earlier({"huggingface": record, "narrow": True, "activations": "bfloat16", "at_random": False})
     # JAX takes three quarters of a card unless it is told otherwise.
-    with mock.patch.object(memory, "device_bytes", lambda mesh: 0.75 * card * 2**30):
+    with mock.patch.object(memory, "device_bytes", lambda mesh: 0.75 * 80 * 2**30):
         return Trainer(Settings(data=[str(text)], model=name, mesh=axes, **options), mesh, earlier, stack, print)
 
 
