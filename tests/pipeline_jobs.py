@@ -6,6 +6,7 @@ import numpy as np
 import optax
 from jax import lax
 from jobs import draw
+from oracle import assert_equal_to_one_device
 
 import meshloom as ml
 
@@ -64,3 +65,9 @@ def language_batches(rows):
 
 def sent_between_stages(report):
     return [c for c in report.collectives if "stage" in c.axes]
+
+
+def assert_equal_and_no_weights_sent(job, mesh, options):
+    report = assert_equal_to_one_device(*job, language_batches(12), mesh, **{"layouts": STAGED} | options)
+    assert not [c for c in sent_between_stages(report) if "layers/" in c.cause]
+    return report

@@ -160,6 +160,15 @@ class Node:
         for i in range(self.carries):
             yield self.inputs[i], self.bodies[-1].inputs[i], self.bodies[-1].outputs[i], self.outputs[i]
 
+    def add_carry(self, first: Value, top: Value, end: Value, last: Value) -> None:
+        """Give a scan one more, after the others."""
+        (body,), count = self.bodies, self.carries
+        self.inputs, body.inputs, body.outputs, self.outputs = (
+            [*values[:count], value, *values[count:]]
+            for values, value in ((self.inputs, first), (body.inputs, top), (body.outputs, end), (self.outputs, last))
+        )
+        self.carries += 1
+
     def sliced(self) -> list[tuple[Value, Value]]:
         """For each stacked input of a scan: the stack, and the slice that the body sees."""
         if self.name != "scan" or not self.bodies:

@@ -166,9 +166,12 @@ class Trainer:
 
     def _loop_on(self, mesh: Mesh, state: Callable[[], State], room: memory.Room) -> Loop:
         update, by_token = self._update(self.outline, room), None
-        is_open = not self.settings.update and not is_auto(self.settings.mesh)
         # Each microbatch would gather the weights again.
-        if is_open and self.step.microbatches == 1 and room.prefers_layerwise(self.outline.trained_weights):
+        if (
+            not self.settings.update
+            and self.step.microbatches == 1
+            and room.prefers_layerwise(self.outline.trained_weights)
+        ):
             update = "layerwise"
         if "seq" in mesh.shape:
             names = self.step.batch([], step=1, rate=0)["rows"].keys() - {"is_example"}

@@ -15,11 +15,11 @@ from oracle import assert_equal_to_one_device, assert_trees_close, on_one_device
 from pipeline_jobs import (
     STAGED,
     accumulating,
+    assert_equal_and_no_weights_sent,
     language_batches,
     language_job,
     layer,
     regression_loss,
-    sent_between_stages,
     stack,
 )
 
@@ -42,10 +42,8 @@ def staged(job, mesh="stage:2", **options):
     ],
 )
 def test_an_interleaved_pipeline_equals_one_device_and_sends_no_weights(mesh, layers, microbatches, options):
-    step, state = language_job(layers, microbatches, remat=layers == 6)
-    report = assert_equal_to_one_device(step, state, language_batches(12), mesh, **{"layouts": STAGED} | options)
+    report = assert_equal_and_no_weights_sent(language_job(layers, microbatches, remat=layers == 6), mesh, options)
     assert f"in {options.get('interleave', 2)} rounds" in report.notes[0]
-    assert not [c for c in sent_between_stages(report) if "layers/" in c.cause]
 
 
 @settings(max_examples=5)

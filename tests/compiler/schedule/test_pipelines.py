@@ -16,6 +16,7 @@ from oracle import assert_equal_to_one_device, assert_trees_close, on_one_device
 from pipeline_jobs import (
     STAGED,
     accumulating,
+    assert_equal_and_no_weights_sent,
     language_batches,
     language_job,
     layer,
@@ -42,10 +43,8 @@ from meshloom._compiler.strategy import Strategy
     ],
 )
 def test_a_pipeline_equals_one_device(mesh, layers, microbatches, options):
-    step, state = language_job(layers, microbatches, remat=layers == 3)
-    report = assert_equal_to_one_device(step, state, language_batches(12), mesh, **{"layouts": STAGED} | options)
+    report = assert_equal_and_no_weights_sent(language_job(layers, microbatches, remat=layers == 3), mesh, options)
     assert f"{microbatches} microbatches flow through" in report.notes[0]
-    assert not [c for c in sent_between_stages(report) if "layers/" in c.cause]
 
 
 @pytest.mark.slow

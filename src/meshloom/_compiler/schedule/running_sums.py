@@ -71,7 +71,7 @@ def _move_inside(
     counts: Value | None,
 ) -> None:
     # With the first dimension kept, XLA:CPU reads, adds and writes a slice in one pass, and not in two.
-    (inner,), count, shape = scan.bodies, scan.carries, (1, *top.shape[1:])
+    (inner,), shape = scan.bodies, (1, *top.shape[1:])
 
     def add(name: str, run: Any, inputs: list[Value], result: Value) -> Value:
         inner.nodes.append(Node(name, inputs, [result], run))
@@ -89,12 +89,9 @@ def _move_inside(
         inner.nodes.append(node.on([names[value] for value in node.inputs], [names[result]]))
     if counts is not None:
         names[result] = add("select_n", _either, [counts, names[result], names[top]], names[top].like())
-    inner.outputs.insert(count, add("dynamic_update_slice", _put, [total, names[result], number], top.like()))
-    inner.inputs = [*inner.inputs[:count], total, *inner.inputs[count:], number]
-    numbers = Value((scan.trips,), number.dtype, np.arange(scan.trips, dtype=np.int32))
-    scan.inputs = [*scan.inputs[:count], top, *scan.inputs[count:], numbers]
-    scan.outputs.insert(count, result)
-    scan.carries += 1
+    scan.add_carry(top, total, add("dynamic_update_slice", _put, [total, names[result], number], top.like()), result)
+    scan.inputs.append(Value((scan.trips,), number.dtype, np.arange(scan.trips, dtype=np.int32)))
+    inner.inputs.append(number)
 
 
 def _as_row(piece: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from jax import lax
 
 from meshloom._compiler.schedule.pipeline.line import INDEX
 from meshloom._compiler.schedule.pipeline.loops import Loops
-from meshloom._graph.graph import Node, Value
+from meshloom._graph.graph import Value
 from meshloom._graph.traits import declare
 
 declare("write_ring", writes=1)(None)
@@ -56,15 +56,7 @@ class Rings:
             (body,), top = maker.bodies, ring.like()
             inner = replace(loops.line, nodes=body.nodes)
             end = inner.add("write_ring", write, [top, piece, loops.tick, body.inputs[-1]], ring)
-            written = _carry(maker, ring, top, end)
+            maker.add_carry(ring, top, end, written := ring.like())
         loops.otherwise[written] = ring
         loops.carries.append((loops.outer.zeros(ring), ring, written))
         return written
-
-
-def _carry(scan: Node, first: Value, top: Value, end: Value) -> Value:
-    (body,), last = scan.bodies, first.like()
-    for values, value in ((scan.inputs, first), (body.inputs, top), (body.outputs, end), (scan.outputs, last)):
-        values.insert(scan.carries, value)
-    scan.carries += 1
-    return last
